@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+LINKS := $(addprefix build/links/prefixflow/,cli flows pipeline engine)
+
+.PHONY: demo test lint setup
+
+demo: setup
+	$(BIN)/prefixflow run sample_jobs/policy_questions/job.yaml
+
+test: lint
+	$(BIN)/pytest
+
+lint: setup $(LINKS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/python .ci/check_imports.py
+	$(BIN)/mypy
+
+setup: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv; the first time takes a few minutes. Log: .venv/install.log"
+	@$(BIN)/pip install --constraint constraints.txt --editable '.[dev]' > .venv/install.log 2>&1 \
+		|| { tail -n 30 .venv/install.log; exit 1; }
+	@touch $@
+
+$(LINKS):
+	@mkdir -p $(@D)
+	@ln -sfn ../../../$(@F) $@
