@@ -1,0 +1,1 @@
+"""Attention over the prefix tree. Every back end computes what `reference` spells out."""

@@ -1,0 +1,123 @@
+"""Serves a step's reads from its logits, on the device, with one transfer to the host."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from prefixflow.engine.decoding.decoder import Read, Reading
+from prefixflow.engine.decoding.settings import GREEDY
+
+_GROUP = 256
+_LOW_32_BITS = 0xFFFFFFFF
+
+
+def read_logits(logits: Tensor, reads: Sequence[Read]) -> list[Reading]:
+    """One reading for each row of `logits` [reads, vocabulary], which may be overwritten."""
+    logits = logits.float()
+    logprobs = _score(logits, reads)
+    # float64 holds token ids exactly, so both go to the host together.
+    values = torch.cat([_pick(logits, reads).double(), logprobs.double()]).tolist()
+    readings, offset = [], len(reads)
+    for token, read in zip(values, reads, strict=False):
+        readings.append(Reading(int(token), values[offset : offset + len(read.scored)]))
+        offset += len(read.scored)
+    return readings
+
+
+def _score(logits: Tensor, reads: Sequence[Read]) -> Tensor:
+    """The log-probabilities of all scored tokens, flat."""
+    pairs = [(row, token) for row, read in enumerate(reads) for token in read.scored]
+    if not pairs:
+        return logits.new_empty(0)
+    rows, tokens = _upload(pairs, logits, torch.int64).T
+    return logits[rows, tokens] - logits.logsumexp(-1)[rows]
+
+
+def _pick(logits: Tensor, reads: Sequence[Read]) -> Tensor:
+    """The next token [reads], or -1 where the logits are not finite."""
+    special = [(row, read) for row, read in enumerate(reads) if read.sampling is not GREEDY]
+    _penalize(logits, [(row, read) for row, read in special if read.sampling.penalizes])
+    best, tokens = logits.max(-1)
+    if sampled := [row for row, read in special if read.sampling.temperature]:
+        rows = _upload(sampled, logits, torch.int64)
+        sampled_reads = [reads[row] for row in sampled]
+        tokens[rows] = _draw(_filter(logits[rows] - best[rows, None], sampled_reads), sampled_reads)
+    return tokens.where(best.isfinite(), -1)
+
+
+def _penalize(logits: Tensor, reads: list[tuple[int, Read]]) -> None:
+    if not reads:
+        return
+    places, amounts = [], []
+    for row, read in reads:
+        sampling, counts = read.sampling, Counter(read.answer)
+        tokens = np.fromiter(counts, np.int64)
+        deductions = sampling.presence_penalty + sampling.frequency_penalty * np.fromiter(counts.values(), float)
+        if read.prompt is not None:
+            tokens = np.concatenate([tokens, np.setdiff1d(read.prompt, tokens, assume_unique=True)])
+            deductions = np.pad(deductions, (0, len(tokens) - len(deductions)))
+        places.append(np.stack([np.full_like(tokens, row), tokens]))
+        amounts.append(np.stack([np.full_like(deductions, sampling.repetition_penalty), deductions]))
+    rows, columns = _upload(np.concatenate(places, axis=1), logits, torch.int64)
+    factor, deduction = _upload(np.concatenate(amounts, axis=1), logits, torch.float32)
+    seen = logits[rows, columns]
+    logits[rows, columns] = torch.where(seen > 0, seen / factor, seen * factor) - deduction
+
+
+def _filter(logits: Tensor, reads: Sequence[Read]) -> Tensor:
+    """Apply temperature, top-k, top-p and min-p to `logits` [rows, vocabulary], whose best is 0 in each row."""
+    settings = [read.sampling for read in reads]
+    vocabulary = logits.shape[1]
+    table = [(max(s.temperature, 1e-20), min(s.top_k or vocabulary, vocabulary), s.top_p, s.min_p) for s in settings]
+    temperature, top_k, top_p, min_p = _upload(table, logits, torch.float32).T[:, :, None]
+    logits = logits / temperature
+    floor = min_p.log()
+    if any(s.top_k or s.top_p < 1 for s in settings):
+        ranked = _descending(logits, max(row[1] for row in table))
+        ranked = ranked.masked_fill(ranked < ranked.gather(1, top_k.long() - 1), -torch.inf)
+        probabilities = ranked.softmax(-1)
+        beyond = (probabilities.cumsum(-1) - probabilities >= top_p) & (top_p < 1)
+        floor = floor.maximum(ranked.masked_fill(beyond | ranked.isneginf(), 0).amin(-1, keepdim=True))
+    return logits.masked_fill(logits < floor, -torch.inf)
+
+
+def _descending(logits: Tensor, count: int) -> Tensor:
+    if logits.is_cpu:  # numpy's vectorized sort is many times faster than torch's on a CPU.
+        return torch.from_numpy(-np.sort(-logits.numpy())[:, :count])
+    return logits.topk(count).values
+
+
+def _draw(logits: Tensor, reads: Sequence[Read]) -> Tensor:
+    """Sample by the Gumbel-max trick: first a group of tokens, then a token in it, so that little noise is needed.
+
+    Unlike a search in the cumulative distribution, this gives the same token when rounding moves the logits a little,
+    unless the two best candidates are that close.
+    """
+    groups = pad(logits, (0, -logits.shape[1] % _GROUP), value=-torch.inf).unflatten(1, (-1, _GROUP))
+    keys = _upload([(read.draw >> 32, read.draw & _LOW_32_BITS) for read in reads], logits, torch.int64)
+    noise = _gumbel(keys, _GROUP + groups.shape[1])
+    group = (groups.logsumexp(-1) + noise[:, _GROUP:]).argmax(-1)
+    members = groups[torch.arange(len(groups), device=logits.device), group]
+    return group * _GROUP + (members + noise[:, :_GROUP]).argmax(-1)
+
+
+def _gumbel(keys: Tensor, count: int) -> Tensor:
+    """Gumbel noise [rows, count] as a hash of `keys` [rows, 2]: the same on every device and in every batch."""
+    bits = _mix(_mix(keys[:, :1] ^ _mix(torch.arange(count, device=keys.device))) ^ keys[:, 1:])
+    uniform = (bits.double() + 0.5) / 2**32
+    return uniform.log().neg().log().neg().float()
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """A 32-bit xorshift-multiply hash. The multiplier is below 2^31, so that no product overflows."""
+    for _ in range(2):
+        bits = ((bits ^ (bits >> 16)) * 0x45D9F3B) & _LOW_32_BITS
+    return bits ^ (bits >> 16)
+
+
+def _upload(values: object, beside: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.as_tensor(values, dtype=dtype).to(beside.device, non_blocking=True)

@@ -1,0 +1,17 @@
+"""What can go wrong in the engine."""
+
+
+class EngineError(Exception):
+    """The engine cannot run this model, or not on this device, or not in this much memory."""
+
+
+class RequestError(Exception):
+    """One request failed. The others go on."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message

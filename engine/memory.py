@@ -1,0 +1,33 @@
+"""How much memory there is for the KV pool, and how running out of it shows."""
+
+import os
+from pathlib import Path
+
+import torch
+
+_MEMINFO = Path("/proc/meminfo")
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    if not _MEMINFO.exists():
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+    free = int(_MEMINFO.read_text().partition("MemAvailable:")[2].split()[0]) * 1024
+    # A container sees its host's memory there.
+    if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdecimal():
+        used = int(_CGROUP_LIMIT.with_name("memory.stat").read_text().partition("anon ")[2].split()[0])
+        free = min(free, int(limit) - used)
+    return free
+
+
+def default_kv_bytes(device: torch.device) -> int:
+    """Most of a GPU's free memory, or half of the host's, of which only the slots in use become resident."""
+    return int(free_bytes(device) * (0.8 if device.type == "cuda" else 0.5))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # PyTorch's CPU allocator raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

@@ -1,0 +1,1 @@
+"""Loading a model, and the ways to run one."""

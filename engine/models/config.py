@@ -1,0 +1,48 @@
+"""What the engine needs to know from a transformers config."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+
+def context_window(config: PreTrainedConfig) -> int | None:
+    """The most tokens in a prompt and its answer. None if the model sets no limit."""
+    text = config.get_text_config()
+    window: int | None = getattr(text, "max_position_embeddings", None)
+    for rope in _rope_settings(text):
+        if window and rope.get("rope_type") == "dynamic":
+            return int(window * rope["factor"])
+    return window
+
+
+def rotary_switch(config: PreTrainedConfig) -> int | None:
+    """The length past which rotary frequencies depend on the sequence's length, so that its keys cannot be shared."""
+    text = config.get_text_config()
+    for rope in _rope_settings(text):
+        if rope.get("rope_type") == "longrope":
+            return int(rope["original_max_position_embeddings"])
+        if rope.get("rope_type") == "dynamic":
+            return int(text.max_position_embeddings)
+    return None
+
+
+def sliding_window(config: PreTrainedConfig, layer: int) -> int | None:
+    """The window that transformers' own mask gives this layer."""
+    text = config.get_text_config()
+    kinds = getattr(text, "layer_types", None)
+    if kinds and kinds[layer] != "sliding_attention":
+        return None
+    return getattr(text, "sliding_window", None) or None
+
+
+def end_tokens(model: PreTrainedModel) -> frozenset[int]:
+    named = getattr(model.generation_config, "eos_token_id", None)
+    if named is None:
+        named = getattr(model.config.get_text_config(), "eos_token_id", None)
+    return frozenset([named] if isinstance(named, int) else named or ())
+
+
+def _rope_settings(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    """One set of rotary settings, or one for each kind of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [rope, *(value for value in rope.values() if isinstance(value, dict))]

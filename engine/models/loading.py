@@ -1,0 +1,71 @@
+"""From a name to weights on a device, or to an error that says why not."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.quantizers.auto import AutoHfQuantizer
+
+from prefixflow.engine.errors import EngineError
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def choose_device(name: str | None) -> torch.device:
+    if name in (None, "auto"):
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = str(name).partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
+        raise EngineError(f"unknown device {name!r}: use cpu, cuda or cuda:N")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise EngineError(f"device {name} was asked for, but PyTorch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", int(index or 0))
+
+
+def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
+    """float32 on a CPU, where bfloat16 is far slower without matrix units; 16 bits on a GPU."""
+    if name in (None, "auto"):
+        if device.type == "cpu":
+            return torch.float32
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    if name not in _DTYPES:
+        raise EngineError(f"unknown dtype {name!r}: use {', '.join(_DTYPES)}")
+    return _DTYPES[name]
+
+
+def load_config(name: str | Path, revision: str | None) -> PreTrainedConfig:
+    """The model's config, if it is one that can be run. Loads no weights."""
+    try:
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise EngineError(f"cannot load model {name}: {error}") from error
+    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise EngineError(f"model {name} is of type {config.model_type}, which is not a decoder-only language model")
+    quantization = getattr(config, "quantization_config", None)
+    # transformers would skip an unknown method and read the packed numbers as weights.
+    if quantization and not (quantization.get("quant_method") and AutoHfQuantizer.supports_quant_method(quantization)):
+        method = quantization.get("quant_method", "an unnamed method")
+        raise EngineError(f"model {name} is quantized with {method}, which transformers cannot load")
+    return config
+
+
+def load_model(name: str | Path, revision: str | None, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+    config = load_config(name, revision)
+    quantization = getattr(config, "quantization_config", None)
+    described = f"{name} (quantized with {quantization['quant_method']})" if quantization else name
+    # Quantized weights cannot be moved once loaded. Others go without a device map, which needs another package.
+    placement: dict[str, Any] = {"device_map": device} if quantization else {}
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, revision=revision, dtype=dtype, trust_remote_code=False, output_loading_info=True, **placement
+        )
+        loaded: PreTrainedModel = model if quantization else model.to(device)
+    except Exception as error:  # Each file format and quantizer raises its own kind.
+        raise EngineError(f"cannot load model {described}: {error}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise EngineError(f"model {described} has no weights for {missing[0]} ({len(missing)} tensors are missing)")
+    return loaded

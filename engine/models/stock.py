@@ -1,0 +1,101 @@
+"""Runs an unchanged transformers model on a flat row of tokens, with the tree's attention in place of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from prefixflow.engine.attention.backend import Attend, Scoring
+from prefixflow.engine.kv import KVPool, LayerShape
+from prefixflow.engine.models.config import sliding_window
+from prefixflow.engine.models.model import on_device
+from prefixflow.engine.step import Step
+
+_IMPLEMENTATION = "prefixflow"
+_LAYER_KINDS = {"full_attention", "sliding_attention"}
+_HARMLESS_TENSORS = {"position_ids", "cache_position"}
+
+_Layer = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
+"""Queries [tokens, heads, size], and keys and values [KV heads, tokens, size], to outputs [tokens, heads, size]."""
+
+
+class CannotShareError(Exception):
+    """The model keeps state, or attends in a way, that the tree does not cover. The message says which."""
+
+
+class StockModel:
+    def __init__(self, model: PreTrainedModel) -> None:
+        config = model.config.get_text_config()
+        if other := sorted(set(getattr(config, "layer_types", None) or ()) - _LAYER_KINDS):
+            raise CannotShareError(f"it has {other[0]} layers")
+        if not model.is_backend_compatible():
+            raise CannotShareError("its attention cannot be replaced")
+        self._model = model
+        self.kv_shapes: list[LayerShape] = []
+        zero = torch.zeros(1, dtype=torch.int64, device=model.device)
+        self._call(zero, zero, zero, self._note_shape)
+        if len(self.kv_shapes) < config.num_hidden_layers:
+            raise CannotShareError("some of its layers are recurrent")
+
+    def forward(self, step: Step, pool: KVPool, attend: Attend) -> Tensor:
+        tokens, positions, slots, logit_rows = on_device(step, self._model.device)
+        layers = iter(pool)
+
+        def layer(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+            kv = next(layers)
+            kv.write(slots, keys, values)
+            return attend(queries, kv, scoring)
+
+        return self._call(tokens, positions, logit_rows, layer)
+
+    def _note_shape(self, queries: Tensor, keys: Tensor, values: Tensor, _: Scoring) -> Tensor:
+        self.kv_shapes.append(LayerShape(len(keys), keys.shape[-1], values.shape[-1]))
+        return queries.new_zeros(*queries.shape[:2], values.shape[-1])
+
+    def _call(self, tokens: Tensor, positions: Tensor, logit_rows: Tensor, layer: _Layer) -> Tensor:
+        config = self._model.config.get_text_config()
+        # Swapped for this call only, so that the model still works for whoever else holds it.
+        own, config._attn_implementation = config._attn_implementation, _IMPLEMENTATION
+        try:
+            output = self._model(
+                input_ids=tokens[None],
+                position_ids=positions[None],
+                logits_to_keep=logit_rows,
+                use_cache=False,
+                tree_layer=layer,
+            )
+        finally:
+            config._attn_implementation = own
+        logits: Tensor = output.logits[0]
+        return logits
+
+
+def _tree_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    tree_layer: _Layer,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """The function that transformers calls, with each tensor [1, heads, tokens, size]."""
+    for name, option in {**options, "attention_mask": attention_mask}.items():
+        if isinstance(option, Tensor) and name not in _HARMLESS_TENSORS:
+            raise CannotShareError(f"its attention takes {name}")
+    layer: Any = module
+    if not options.get("is_causal", getattr(layer, "is_causal", True)):
+        raise CannotShareError("its attention is not causal")
+    # Some models leave the window to the mask, which transformers does not build for this back end.
+    window = options.get("sliding_window") or sliding_window(layer.config, layer.layer_idx)
+    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, window, softcap, s_aux)
+    return tree_layer(query[0].transpose(0, 1), key[0], value[0], scoring)[None], None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _tree_attention)

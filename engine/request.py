@@ -1,0 +1,82 @@
+"""What goes into the engine and what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from prefixflow.engine.decoding.decoder import Answer, Decoder, Feed, Reading
+from prefixflow.engine.errors import RequestError
+from prefixflow.engine.tree import Tokens
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Request:
+    id: int
+    """The caller's name for it, returned with its completion."""
+    prompt: Tokens
+    decoder: Decoder
+
+
+class SpanUse(NamedTuple):
+    """A request read the first `length` tokens that another one computed."""
+
+    span: int
+    length: int
+
+
+@dataclass(slots=True)
+class Completion:
+    """A request's answer or error, and the work done for it, counted as the engine ran."""
+
+    id: int
+    tokens: list[int] = field(default_factory=list)
+    """The answer, its end token included."""
+    finish_reason: str | None = None
+    """`stop` or `length`; None after an error."""
+    error: RequestError | None = None
+    computed_tokens: int = 0
+    """Prompt tokens run through the model for this request."""
+    cached_tokens: int = 0
+    """Prompt tokens that another request computed."""
+    decode_tokens: int = 0
+    """Tokens run through the model after the prompt."""
+    decode_steps: int = 0
+    """Times that the decoder went back to the model after its first logits."""
+    span: int = 0
+    """Names the computed tokens in other requests' `uses`."""
+    uses: list[SpanUse] = field(default_factory=list)
+    """Where the cached tokens came from."""
+
+
+class Generation:
+    """A request under way: drives its decoder and fills in its completion."""
+
+    __slots__ = ("_decoding", "completion")
+
+    def __init__(self, request: Request, span: int) -> None:
+        self.completion = Completion(request.id, span=span)
+        self._decoding = request.decoder.decode(request.prompt)
+
+    def start(self) -> Sequence[Feed]:
+        return next(self._decoding)
+
+    def advance(self, readings: list[Reading]) -> Sequence[Feed]:
+        """The decoder's next feeds. None are left once the completion is final."""
+        completion = self.completion
+        try:
+            for reading in readings:
+                if reading.token < 0:
+                    raise RequestError("non_finite_logits", _NOT_FINITE)
+            feeds = self._decoding.send(readings)
+        except StopIteration as end:
+            answer: Answer = end.value
+            completion.tokens, completion.finish_reason = answer.tokens, answer.finish_reason
+            return ()
+        except RequestError as error:
+            completion.error = error
+            return ()
+        completion.decode_steps += 1
+        return feeds
+
+
+_NOT_FINITE = "the model's logits are not finite; if it ran in float16, try --dtype bfloat16 or float32"
