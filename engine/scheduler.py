@@ -71,7 +71,7 @@ class Batch:
 
     step: Step
     reads: list[Read]
-    shares: list[tuple[Running, int]]
+    shares: dict[Running, int]
     """Each request in it, with its number of tokens."""
 
 
@@ -91,27 +91,22 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         """The next step. Nothing counts as done until `commit`, so a step that fails can be scheduled again."""
-        builder, reads, shares = StepBuilder(), list[Read](), []
-        tokens, max_tokens, max_reads = builder.tokens, self.max_tokens, self.max_reads
-        for running in self._in_order():
-            before = len(tokens)
-            for piece in running.pieces:
-                unread = len(piece.tokens) - len(piece.reads)
-                count = min(len(piece.tokens), max_tokens - len(tokens), unread + max_reads - len(reads))
-                if count > unread:
-                    builder.logit_rows += range(len(tokens) + unread, len(tokens) + count)
-                    reads += piece.reads[: count - unread]
-                _add(builder, piece.node, piece.position, piece.tokens[:count])
-                if len(tokens) == max_tokens or len(reads) == max_reads:
-                    shares.append((running, len(tokens) - before))
-                    return Batch(builder.build(), reads, shares)
-            shares.append((running, len(tokens) - before))
+        # Admission splits nodes, so all the work is chosen before any of it is laid out.
+        chosen = list(self._choose())
+        builder, reads, shares = StepBuilder(), list[Read](), dict[Running, int]()
+        for running, piece, count in chosen:
+            first, unread = len(builder.tokens), len(piece.tokens) - len(piece.reads)
+            if count > unread:
+                builder.logit_rows += range(first + unread, first + count)
+                reads += piece.reads[: count - unread]
+            _add(builder, piece.node, piece.position, piece.tokens[:count])
+            shares[running] = shares.get(running, 0) + count
         return Batch(builder.build(), reads, shares)
 
     def commit(self, batch: Batch, readings: list[Reading]) -> list[Completion]:
         """Count a step that ran, hand its readings to the decoders, and return the requests that ended."""
         ended, offset = [], 0
-        for running, count in batch.shares:
+        for running, count in batch.shares.items():
             completion, pieces = running.generation.completion, running.pieces
             while count:
                 piece = pieces.popleft()
@@ -132,6 +127,19 @@ class Scheduler:
                 self._retire(running)
                 ended.append(completion)
         return ended
+
+    def _choose(self) -> Iterator[tuple[Running, Piece, int]]:
+        """The pieces of the next step, each with how many of its tokens fit the budgets."""
+        tokens_left, reads_left = self.max_tokens, self.max_reads
+        for running in self._in_order():
+            for piece in running.pieces:
+                unread = len(piece.tokens) - len(piece.reads)
+                count = min(len(piece.tokens), tokens_left, unread + reads_left)
+                yield running, piece, count
+                tokens_left -= count
+                reads_left -= max(0, count - unread)
+                if not tokens_left or not reads_left:
+                    return
 
     def _in_order(self) -> Iterator[Running]:
         """The running requests, then new ones for as long as the caller wants more and they fit."""
