@@ -1,0 +1,1 @@
+"""Times the engine beside its peers. The command is `python -m benchmarks.throughput`."""
