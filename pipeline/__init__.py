@@ -1,0 +1,29 @@
+"""Tables and text: a job in, a folder of results out."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from prefixflow.pipeline.errors import JobError, RunError
+
+if TYPE_CHECKING:
+    from prefixflow.pipeline.job.spec import Job
+    from prefixflow.pipeline.planning.preview import Plan, plan_job
+    from prefixflow.pipeline.results.result import RunResult
+    from prefixflow.pipeline.run import run_job
+
+__all__ = ["Job", "JobError", "Plan", "RunError", "RunResult", "plan_job", "run_job"]
+
+# Imported on first use, so that the command can show its help, or refuse an option, without loading them.
+_MODULES = {
+    "Job": "job.spec",
+    "Plan": "planning.preview",
+    "RunResult": "results.result",
+    "plan_job": "planning.preview",
+    "run_job": "run",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name in _MODULES:
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

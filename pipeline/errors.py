@@ -1,0 +1,27 @@
+"""The three ways to fail, from the whole job down to one row."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class JobError(ValueError):
+    """The job, its input or an option is wrong."""
+
+
+class RunError(Exception):
+    """The run could not finish. What it had finished is kept."""
+
+
+class RowError(Exception):
+    """One row cannot be answered. The others go on."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a space before it, that offers the nearest known word. Empty if none is near."""
+    by_folded = {name.casefold(): name for name in known}
+    nearest = get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.5)
+    return f" Did you mean '{by_folded[nearest[0]]}'?" if nearest else ""

@@ -1,0 +1,126 @@
+"""A job: the keys of a job file, and the same in Python."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, PrivateAttr, ValidationError, model_validator
+
+from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.job.sampling import SamplingSettings, as_list
+from prefixflow.pipeline.job.yaml_file import read_yaml
+from prefixflow.pipeline.validation import Settings, explain
+
+Layout = Literal["task_first", "document_first"]
+
+
+def _path_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+def _new_names(keep: Any) -> Any:
+    """`[a, {b: c}]` as `{a: a, b: c}`."""
+    if not isinstance(keep := as_list(keep), list):
+        return keep
+    pairs = [pair for item in keep for pair in (item.items() if isinstance(item, dict) else [(str(item), item)])]
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("two columns would get the same name")
+    return dict(pairs)
+
+
+PathText = Annotated[str, BeforeValidator(_path_as_text)]
+
+
+class Example(Settings):
+    user: str
+    assistant: str
+
+
+class Task(SamplingSettings):
+    prompt: str
+    """A Jinja template over the row's columns."""
+    examples: list[Example] = Field(default_factory=list)
+    """Worked examples, the same for every row."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _prompt_alone(cls, data: Any) -> Any:
+        return {"prompt": data} if isinstance(data, str) else data
+
+
+class Job(SamplingSettings):
+    """Tasks to apply to each row of a table. Without `tasks`, the input is a request table.
+
+    The keywords are the keys of a job file. `input` may also be a Polars, Arrow or pandas table. Raises `JobError`.
+    """
+
+    format_version: Literal[1] = 1
+    model: PathText | None = None
+    """A hub name or a folder."""
+    revision: str | None = None
+    input: Any = None
+    """A file, a folder, a glob or a list of them."""
+    id: str | None = None
+    """The column that names a row. It is copied to the results."""
+    keep: Annotated[dict[str, str], BeforeValidator(_new_names)] = Field(default_factory=dict)
+    """More columns for the results. `{new_name: column}` renames one."""
+    system: str | None = None
+    """The system turn, a Jinja template."""
+    context: PathText | None = None
+    """A file of fixed knowledge that ends the system turn."""
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    """Tool definitions, in the OpenAI format."""
+    document: str | None = None
+    """The column with the long text."""
+    messages: str | None = None
+    """A column of earlier turns."""
+    layout: Layout | None = None
+    max_context: PositiveInt | None = None
+    """A window smaller than the model's."""
+    chat_template_options: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the model's chat template."""
+    tasks: dict[Annotated[str, Field(min_length=1)], Task] = Field(default_factory=dict)
+
+    _file: Path | None = PrivateAttr(None)
+
+    def __init__(self, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            raise JobError(explain(error)) from None
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> Self:
+        """A YAML job file, or the job of running a request table."""
+        path = Path(path)
+        if path.suffix.lower() not in (".yaml", ".yml"):
+            job = cls(input=str(path.absolute()))
+        else:
+            keys = read_yaml(path)
+            try:
+                job = cls(**keys)
+            except JobError as error:
+                raise JobError(f"{path}: {error}") from None
+        job._file = path.absolute()
+        return job
+
+    @property
+    def name(self) -> str:
+        if self._file is None:
+            return "job"
+        return self._file.parent.name if self._file.stem == "job" else self._file.stem.replace("*", "") or "job"
+
+    @property
+    def folder(self) -> Path:
+        """What the job's paths are relative to."""
+        return self._file.parent if self._file else Path.cwd()
+
+    @property
+    def chosen_layout(self) -> Layout:
+        return self.layout or ("document_first" if self.document and len(self.tasks) > 1 else "task_first")
+
+    @model_validator(mode="after")
+    def _layout_keys_need_tasks(self) -> Self:
+        for key in ("system", "context", "document", "messages", "layout"):
+            if not self.tasks and getattr(self, key):
+                raise ValueError(f"'{key}' needs 'tasks': without them the input is a table of finished prompts")
+        return self

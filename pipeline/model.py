@@ -1,0 +1,85 @@
+"""What is known of the model before its weights load."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from prefixflow.engine.errors import EngineError
+from prefixflow.pipeline.errors import JobError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+_MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".jinja"}
+_GPU_FLOPS, _CORE_FLOPS = 1e14, 3e10
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    """A hub name, or the absolute path of a folder."""
+    commit: str | None
+    """The hub commit. Weights load from it, even if the branch has moved since."""
+    version: str
+    """Changes whenever the model does: the commit, or a hash of the folder's listing."""
+    device: str
+    dtype: str
+    window: int | None
+    tokens_per_second: float
+    """A rough guess, good for sizing shards and nothing else."""
+    tokenizer: "PreTrainedTokenizerFast"
+
+    @classmethod
+    def inspect(cls, name: str, revision: str | None, folder: Path, device: str | None, dtype: str | None) -> Self:
+        """`folder` is what a path in `name` is relative to. Raises `JobError`."""
+        path = folder / Path(name).expanduser()
+        if path.is_dir():
+            name = str(path.resolve())
+        elif name.startswith((".", "/", "~")) or name.count("/") > 1:
+            raise JobError(f"model: there is no folder {path}")
+
+        # Imported here, so that a job with any other mistake is refused without waiting seconds for torch.
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+        from transformers.utils.hub import cached_file
+
+        from prefixflow.engine.models.config import context_window
+        from prefixflow.engine.models.loading import choose_device, choose_dtype, load_config
+
+        try:
+            place = choose_device(device)
+            precision = choose_dtype(dtype, place)
+            config = load_config(name, revision)
+        except EngineError as error:
+            raise JobError(str(error)) from None
+        try:
+            commit = (
+                None if path.is_dir() else Path(str(cached_file(name, "config.json", revision=revision))).parent.name
+            )
+            tokenizer = AutoTokenizer.from_pretrained(name, revision=commit, trust_remote_code=False)
+        except Exception as error:  # Each tokenizer format raises its own kind.
+            raise JobError(f"cannot load the tokenizer of {name}: {error}") from None
+        if not isinstance(tokenizer, PreTrainedTokenizerFast) or len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise JobError(f"model {name} has no tokenizer.json, or other files from which one can be made")
+
+        text = config.get_text_config()
+        flops_per_token = 24 * getattr(text, "num_hidden_layers", 32) * getattr(text, "hidden_size", 4096) ** 2
+        flops = _GPU_FLOPS if place.type == "cuda" else _CORE_FLOPS * (os.cpu_count() or 1)
+        return cls(
+            name=name,
+            commit=commit,
+            version=commit or _listing_digest(path),
+            device=str(place),
+            dtype=str(precision).removeprefix("torch."),
+            window=context_window(config),
+            tokens_per_second=flops / flops_per_token,
+            tokenizer=tokenizer,
+        )
+
+
+def _listing_digest(folder: Path) -> str:
+    """From names, sizes and times of change: reading many gigabytes of weights would hold up every command."""
+    files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
+    listing = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return hashlib.sha256(ascii(listing).encode()).hexdigest()[:40]

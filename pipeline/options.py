@@ -1,0 +1,54 @@
+"""How a job is run, as against what it asks."""
+
+import datetime
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ByteSize, Field, PositiveInt, ValidationError, field_validator
+
+from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.validation import Settings, explain
+
+
+class Options(Settings):
+    output: Path | None = None
+    overwrite: bool = False
+    model: str | None = None
+    input: Any = None
+    limit: Annotated[int, Field(ge=0)] | None = None
+    max_tokens: PositiveInt | None = None
+    raw: bool = False
+    date: datetime.date | None = None
+    cache: Literal["off", "prefix"] = "prefix"
+    device: str | None = None
+    dtype: str | None = None
+    kv_memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    shard_rows: PositiveInt | None = None
+    max_failed: str = "0"
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        """Options from keywords, where None means not given. Raises `JobError`."""
+        try:
+            return cls(**{name: value for name, value in options.items() if value is not None})
+        except ValidationError as error:
+            flagged = re.sub(r"(^|; )(\w+):", lambda m: f"{m[1]}--{m[2].replace('_', '-')}:", explain(error))
+            raise JobError(flagged) from None
+
+    def tolerates(self, failed_rows: int, rows: int) -> bool:
+        if self.max_failed.endswith("%"):
+            return failed_rows * 100 <= float(self.max_failed[:-1]) * rows
+        return failed_rows <= int(self.max_failed)
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else value
+
+    @field_validator("max_failed", mode="before")
+    @classmethod
+    def _count_or_share(cls, value: Any) -> str:
+        if not re.fullmatch(r"[0-9]+|([0-9]{1,2}(\.[0-9]+)?|100(\.0+)?)%", str(value)):
+            raise ValueError(f"expected a number of rows or a share such as 2%, not {value!r}")
+        return str(value)

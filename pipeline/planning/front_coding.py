@@ -1,0 +1,57 @@
+"""Files of requests in tree order, where each stores only the tokens that it does not share with the one before.
+
+Such a list is the prefix tree written depth first: every shared token stands in it once.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from prefixflow.pipeline.prompts.encoding import shared_length
+from prefixflow.pipeline.records import TOKEN_BYTES, Planned, schema_of, to_table
+
+_SCHEMA = schema_of(Planned).remove(schema_of(Planned).get_field_index("prompt"))
+_STORED = _SCHEMA.append(pa.field("shared", pa.int64())).append(pa.field("tokens", pa.large_binary()))
+_GROUP_REQUESTS = 512
+_GROUP_BYTES = 1 << 20
+
+
+def with_shared(requests: Iterable[Planned]) -> Iterator[tuple[Planned, int]]:
+    """Each request, and how many tokens it shares with the one before."""
+    previous = b""
+    for request in requests:
+        yield request, shared_length(previous, request.prompt) // TOKEN_BYTES
+        previous = request.prompt
+
+
+def write_requests(file: BinaryIO, requests: Iterable[Planned]) -> None:
+    """In small row groups, so that many such files can be read side by side."""
+    with pq.ParquetWriter(file, _STORED, compression="zstd", write_statistics=False) as writer:
+        group: list[tuple[Planned, int, bytes]] = []
+        size = 0
+        for request, shared in with_shared(requests):
+            group.append((request, shared, request.prompt[shared * TOKEN_BYTES :]))
+            size += len(group[-1][2])
+            if len(group) == _GROUP_REQUESTS or size >= _GROUP_BYTES:
+                writer.write_table(_table(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(_table(group))
+
+
+def read_requests(path: Path) -> Iterator[Planned]:
+    prompt = b""
+    with pq.ParquetFile(path) as file:
+        for group in range(file.num_row_groups):
+            for values in file.read_row_group(group, use_threads=False).to_pylist():
+                prompt = prompt[: values.pop("shared") * TOKEN_BYTES] + values.pop("tokens")
+                yield Planned(**values, prompt=prompt)
+
+
+def _table(group: list[tuple[Planned, int, bytes]]) -> pa.Table:
+    requests, shared, tokens = zip(*group, strict=True)
+    columns = [*to_table(requests, _SCHEMA).columns, pa.array(shared, pa.int64()), pa.array(tokens, pa.large_binary())]
+    return pa.table(columns, schema=_STORED)

@@ -1,0 +1,111 @@
+"""Rows to tokenized requests, a batch at a time."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from prefixflow.engine.tree import Tokens, tree_order
+from prefixflow.pipeline.decoding import DEFAULT_MAX_TOKENS
+from prefixflow.pipeline.errors import RowError
+from prefixflow.pipeline.prompts.encoding import encode_shared
+from prefixflow.pipeline.records import Entry, Origin, Planned
+from prefixflow.pipeline.tables.rows import Row
+from prefixflow.pipeline.tasks.task import Ask
+from prefixflow.pipeline.workload import Workload
+
+_BATCH_REQUESTS = 16_384
+_BATCH_CHARACTERS = 16 << 20
+
+
+class Draft(NamedTuple):
+    """A request before it is tokenized, or the reason that a row has none."""
+
+    origin: Origin
+    row: Row
+    ask: Ask | RowError
+
+
+def draft_requests(workload: Workload, rows: Iterable[Row]) -> Iterator[Draft]:
+    order = count()
+    for row in rows:
+        for task in workload.tasks:
+            asks: Iterable[Ask | RowError]
+            try:
+                row.check()
+                asks = task.asks(row, workload.chat)
+            except RowError as error:
+                asks = [error]
+            for ask in asks:
+                yield Draft(Origin(order=next(order), row=row.index, task=task.name), row, ask)
+
+
+def plan_batches(workload: Workload, drafts: Iterable[Draft]) -> Iterator[list[Planned | Entry]]:
+    """Each draft as a request that is ready to run, or as the entry that refuses it."""
+    batch: list[Draft] = []
+    size = 0
+    for draft in drafts:
+        batch.append(draft)
+        size += len(draft.ask.text) if isinstance(draft.ask, Ask) else 0
+        if len(batch) == _BATCH_REQUESTS or size >= _BATCH_CHARACTERS:
+            yield _plan(workload, batch)
+            batch, size = [], 0
+    if batch:
+        yield _plan(workload, batch)
+
+
+def encode_prompts(workload: Workload, texts: list[str]) -> list[Tokens]:
+    tokenizer = workload.chat.tokenizer
+    prompts = encode_shared(tokenizer, texts)
+    if workload.chat.has_template or not tokenizer.start_tokens:
+        return prompts
+    start = np.array(tokenizer.start_tokens, np.int32)
+    return [p if np.array_equal(p[: len(start)], start) else np.concatenate([start, p]) for p in prompts]
+
+
+def _plan(workload: Workload, drafts: list[Draft]) -> list[Planned | Entry]:
+    prompts = iter(encode_prompts(workload, [ask.text for _, _, ask in drafts if isinstance(ask, Ask)]))
+    records: list[Planned | Entry] = []
+    for origin, row, ask in drafts:
+        try:
+            if isinstance(ask, RowError):
+                raise ask
+            prompt = next(prompts)
+            records.append(
+                Planned(
+                    **origin.origin(),
+                    decoding=ask.decoding.stored,
+                    max_tokens=_answer_room(ask, len(prompt), workload.window),
+                    seed=_seed(ask, row, workload.job.id),
+                    prompt=tree_order(prompt),
+                )
+            )
+        except RowError as error:
+            message = f"task '{origin.task}', {row.place}: {error}"
+            records.append(Entry(**origin.origin(), error_code=error.code, error=message))
+    return records
+
+
+def _answer_room(ask: Ask, prompt_tokens: int, window: int | None) -> int:
+    if prompt_tokens == 0:
+        raise RowError("empty_prompt", "the prompt is empty")
+    asked = ask.decoding.max_tokens
+    if window is None:
+        return asked or DEFAULT_MAX_TOKENS
+    if prompt_tokens + (asked or 1) > window:
+        answer = f"max_tokens of {asked:,}" if asked else "an answer"
+        raise RowError(
+            "too_long", f"the prompt has {prompt_tokens:,} tokens; with {answer} that exceeds the window of {window:,}"
+        )
+    return asked or min(DEFAULT_MAX_TOKENS, window - prompt_tokens)
+
+
+def _seed(ask: Ask, row: Row, id_column: str | None) -> int:
+    """The seed given, or else one of the row's own, so that rows with the same prompt get different samples."""
+    if ask.decoding.seed is not None or not ask.decoding.temperature:
+        return ask.decoding.seed or 0
+    name = row.cells[id_column] if id_column else None
+    digest = hashlib.sha256(ascii(row.index if name is None else name).encode()).digest()
+    return int.from_bytes(digest[:8], signed=True)

@@ -1,0 +1,42 @@
+"""Progress bars, on standard error."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from prefixflow.pipeline.records import Entry
+
+Item = TypeVar("Item")
+
+
+def _style() -> dict[str, Any]:
+    """A log file gets a line now and then, not ten a second."""
+    return {"dynamic_ncols": True, "smoothing": 0, "miniters": 1, "mininterval": 0.2 if sys.stderr.isatty() else 30}
+
+
+def counting(items: Iterable[Item], label: str, unit: str, total: int | None = None) -> Iterable[Item]:
+    """`items`, with a bar that appears only if they take a while."""
+    return tqdm(items, desc=label, unit=f" {unit}", total=total, delay=2, leave=False, **_style())
+
+
+class AnswerBar:
+    """Rows answered, tokens a second, the share of prompt tokens reused, and the time left."""
+
+    def __init__(self, total: int, done: int, unit: str) -> None:
+        shape = "{desc}: {percentage:3.0f}%|{bar}| {n:,}/{total:,} {unit}{postfix}, {remaining} left"
+        self._bar = tqdm(desc="Answering", total=total, initial=done, unit=unit, bar_format=shape, **_style())
+        self._prompt = self._cached = self._forward = 0
+
+    def add(self, entry: Entry) -> None:
+        self._prompt += entry.prompt_tokens
+        self._cached += entry.cached_tokens
+        self._forward += entry.computed_tokens + entry.decode_tokens
+        rate = self._forward / max(self._bar.format_dict["elapsed"], 1e-3)
+        reused = self._cached / max(self._prompt, 1)
+        self._bar.set_postfix_str(f"{rate:,.0f} tokens/s computed, {reused:.0%} reused", refresh=False)
+        self._bar.update()
+
+    def close(self) -> None:
+        self._bar.close()

@@ -1,0 +1,1 @@
+"""From a row to token ids: templates, turns, the chat template and the tokenizer."""

@@ -1,0 +1,94 @@
+"""Turns a conversation into the text that the model was trained on."""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from prefixflow.pipeline.errors import RowError
+from prefixflow.pipeline.prompts.layout import paragraphs
+from prefixflow.pipeline.prompts.messages import Message, Tool
+from prefixflow.pipeline.prompts.template import to_json
+from prefixflow.pipeline.prompts.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+_QUESTION = {"role": "user", "content": "?"}
+_PROBE = "probe_tool"
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}},
+}
+_PROBE_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
+
+
+class ChatFormat:
+    def __init__(self, source: "PreTrainedTokenizerFast", options: Mapping[str, Any], raw: bool) -> None:
+        self._source, self._options = source, options
+        self.raw = raw
+        self.has_template = bool(source.chat_template) and not raw
+        self.date = datetime.date.today()
+        """What the template gets for today. A run pins it."""
+        # Some models mark their turns with added tokens that they do not call special.
+        frame = self._probe([_QUESTION])
+        added = source.added_tokens_decoder.values()
+        controls = [
+            token.content for token in added if token.special or (token.content in frame and token.content.strip())
+        ]
+        self.tokenizer = Tokenizer(source.backend_tokenizer, controls)
+        self._shows_tools = _PROBE in self._probe([_QUESTION], [_PROBE_TOOL])
+        call = {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}
+        result = {"role": "tool", "content": "1", "tool_call_id": _PROBE_CALL["id"]}
+        self._shows_calls = _PROBE in self._probe([_QUESTION, call, result])
+
+    @property
+    def uses_date(self) -> bool:
+        return self.has_template and "strftime_now" in str(self._source.chat_template)
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        """The prompt, with users' text escaped unless the run is raw. Raises `RowError`."""
+        # A template that does not know tools would drop them in silence, so they go in as text.
+        if tools and not self._shows_tools:
+            messages, tools = _with_tools_as_text(messages, tools), ()
+        if not self._shows_calls:
+            messages = [_with_calls_as_text(message) for message in messages]
+        if not self.raw:
+            messages, tools = self.tokenizer.escape([list(messages), list(tools)])
+        if not self.has_template:
+            return _plain_text(messages)
+        try:
+            return self._apply(messages, tools)
+        except Exception as error:  # A template is a small program, and can fail like any other.
+            raise RowError("chat_template_error", f"the model's chat template refuses the prompt: {error}") from None
+
+    def _apply(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+        options: dict[str, Any] = {"add_generation_prompt": True, "strftime_now": self.date.strftime, **self._options}
+        return str(self._source.apply_chat_template(list(messages), list(tools) or None, tokenize=False, **options))
+
+    def _probe(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        try:
+            return self._apply(messages, tools) if self.has_template else ""
+        except Exception:  # Refusing is one way of not supporting it.
+            return ""
+
+
+def _with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+    text = "\n".join(["You can call these tools:", *map(to_json, tools)])
+    if messages[0]["role"] == "system":
+        return [{**messages[0], "content": paragraphs(messages[0]["content"], text)}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = "\n".join(to_json(call["function"]) for call in message["tool_calls"])
+    return {"role": message["role"], "content": paragraphs(message["content"], calls)}
+
+
+def _plain_text(messages: Sequence[Message]) -> str:
+    """For a model without a chat template: the texts as paragraphs, with speakers' names if it is a dialogue."""
+    if all(message["role"] in ("system", "user") for message in messages):
+        return paragraphs(*(message["content"] for message in messages))
+    turns = [m["content"] if m["role"] == "system" else f"{m['role'].title()}: {m['content']}" for m in messages]
+    return paragraphs(*turns, "Assistant:")

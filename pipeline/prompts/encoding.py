@@ -1,0 +1,90 @@
+"""Encodes many prompts while tokenizing the text that they share once.
+
+Sorted, each prompt shares most with the one before it. It takes that one's tokens up to a word boundary, and only the
+rest goes to the tokenizer. Each cut is checked: the rest is encoded behind a little of the text before it, which must
+keep the tokens that it has alone. A prompt with a cut that fails the check is encoded whole.
+"""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import AnyStr
+
+import numpy as np
+
+from prefixflow.engine.tree import Tokens
+from prefixflow.pipeline.prompts.tokenizer import Tokenizer
+
+_LAST_WORD_END = re.compile(r".*[^\W\d_](?=[ \n,.\u3001\u3002\uff0c])", re.DOTALL)
+_CONTEXT = 24
+"""Characters before a cut that its check sees."""
+_LEAST_SHARED = 128
+"""Characters below which a cut costs more than it saves."""
+
+
+def shared_length(first: AnyStr, second: AnyStr) -> int:
+    """The length of the common beginning, by bisection, so that the comparing is done in C."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if second.startswith(first[low:middle], low):
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+def encode_shared(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Tokens]:
+    """What `tokenizer.encode` gives for each text."""
+    distinct = sorted(set(texts))
+    encoded = dict(zip(distinct, _encode_sorted(tokenizer, distinct), strict=True))
+    # The checks are local. A tokenizer that looks further than they do shows here, and then nothing is cut.
+    if distinct and not np.array_equal(encoded[distinct[-1]], tokenizer.encode(distinct[-1])):
+        encoded = {text: np.array(tokenizer.encode(text), np.int32) for text in distinct}
+    return [encoded[text] for text in texts]
+
+
+def _encode_sorted(tokenizer: Tokenizer, texts: list[str]) -> list[Tokens]:
+    spans = _own_spans(texts)
+    pieces = [
+        (text[max(0, start - _CONTEXT) : start], text[start:end])
+        for text, own in zip(texts, spans, strict=True)
+        for start, end in own
+    ]
+    encoded = iter(_encode_pieces(tokenizer, pieces))
+    results = []
+    path: list[tuple[int, Tokens | None]] = []
+    for text, own in zip(texts, spans, strict=True):
+        while path and path[-1][0] >= own[0][0]:
+            path.pop()
+        path += [(start, next(encoded)) for start, _ in own]
+        parts = [tokens for _, tokens in path if tokens is not None]
+        results.append(np.concatenate(parts) if len(parts) == len(path) else np.array(tokenizer.encode(text), np.int32))
+    return results
+
+
+def _own_spans(texts: list[str]) -> list[list[tuple[int, int]]]:
+    """For each text, the part that it does not take from the one before, cut wherever a later text branches off."""
+    spans = []
+    later_cuts: list[int] = []
+    for index in reversed(range(len(texts))):
+        text = texts[index]
+        word_end = index and _LAST_WORD_END.match(text, 0, shared_length(texts[index - 1], text))
+        cut = word_end.end() if word_end and word_end.end() >= _LEAST_SHARED else 0
+        points = {cut, len(text)}
+        while later_cuts and later_cuts[-1] >= cut:
+            points.add(later_cuts.pop())
+        later_cuts.append(cut)
+        spans.append(list(pairwise(sorted(points))) or [(0, 0)])
+    return spans[::-1]
+
+
+def _encode_pieces(tokenizer: Tokenizer, pieces: list[tuple[str, str]]) -> list[Tokens | None]:
+    """The tokens of each piece behind its context, or None if the two do not part cleanly."""
+    contexts = list({context for context, _ in pieces})
+    alone = dict(zip(contexts, tokenizer.encode_many(contexts), strict=True))
+    results: list[Tokens | None] = []
+    for (context, _), tokens in zip(pieces, tokenizer.encode_many([a + b for a, b in pieces]), strict=True):
+        before = alone[context]
+        results.append(np.array(tokens[len(before) :], np.int32) if tokens[: len(before)] == before else None)
+    return results

@@ -1,0 +1,49 @@
+"""Puts the parts of a prompt in order, from most shared to least."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prefixflow.pipeline.job.spec import Example, Layout
+from prefixflow.pipeline.prompts.messages import Message
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Parts:
+    system: str | None = None
+    examples: Sequence[Example] = ()
+    document: str | None = None
+    earlier: Sequence[Message] = ()
+    prompt: str
+
+
+def lay_out(parts: Parts, layout: Layout) -> list[Message]:
+    earlier = list(parts.earlier)
+    # Templates take one system turn, at the start, so a conversation's own joins the job's.
+    own_system = earlier.pop(0)["content"] if earlier and earlier[0]["role"] == "system" else None
+    system = paragraphs(parts.system, own_system)
+    opening = [] if parts.system is None and own_system is None else [_turn("system", system)]
+
+    if layout == "task_first":
+        for example in parts.examples:
+            opening += [_turn("user", example.user), _turn("assistant", example.assistant)]
+        request = parts.prompt
+    else:
+        request = paragraphs(*map(_as_text, parts.examples), parts.prompt)
+
+    turns = [*earlier, _turn("user", request)]
+    if parts.document is not None:
+        first = next(index for index, turn in enumerate(turns) if turn["role"] == "user")
+        turns[first] = {**turns[first], "content": f"{parts.document}\n\n{turns[first]['content']}"}
+    return opening + turns
+
+
+def paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
+def _as_text(example: Example) -> str:
+    return f"Example input: {example.user}\nExample answer: {example.assistant}"
+
+
+def _turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}

@@ -1,0 +1,84 @@
+"""Checks a conversation, and puts it in the one form that chat templates take."""
+
+import json
+from typing import Any
+
+from prefixflow.pipeline.errors import RowError
+from prefixflow.pipeline.tables.rows import describe
+
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+def check_messages(messages: Any, column: str) -> list[Message]:
+    if messages is None:
+        raise RowError("null_value", f"column '{column}' is null")
+    if not isinstance(messages, list):
+        raise RowError("invalid_messages", f"column '{column}' must be a list of messages, not {describe(messages)}")
+    checked = []
+    for index, message in enumerate(messages):
+        try:
+            checked.append(_check_message(message))
+        except ValueError as error:
+            raise RowError("invalid_messages", f"message {index} of column '{column}' {error}") from None
+    return checked
+
+
+def canonical_tools(tools: Any) -> list[Tool]:
+    """Tools with their keys in one fixed order, so that the same tools always give the same tokens."""
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise RowError("invalid_tools", "tools must be a list of objects")
+    ordered: list[Tool] = json.loads(json.dumps(tools, sort_keys=True, default=str))
+    return ordered
+
+
+def without_nulls(value: Any) -> Any:
+    """Undo what Parquet does to objects: it gives each one all the keys of the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _check_message(message: Any) -> Message:
+    if not isinstance(message, dict):
+        raise ValueError(f"must be an object with role and content, not {describe(message)}")
+    message = without_nulls(message)
+    if "role" not in message:
+        raise ValueError("has no role")
+    if not isinstance(role := message["role"], str) or role not in _ROLES:
+        raise ValueError(f"has the unknown role {role!r}; the roles are {', '.join(_ROLES)}")
+    if calls := message.pop("tool_calls", None):
+        if role != "assistant" or not isinstance(calls, list):
+            raise ValueError("has tool_calls, which must be a list in an assistant message")
+        message = {"content": "", **message, "tool_calls": [_check_call(call) for call in calls]}
+    if "content" not in message:
+        raise ValueError("has no content")
+    return {**message, "role": _ROLES[role], "content": _text(message["content"])}
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise ValueError(f"has content that is {describe(content)}, not text")
+    for part in content:
+        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+            kind = f"of type {part.get('type')!r}" if isinstance(part, dict) else f"that is {describe(part)}"
+            raise ValueError(f"has a content part {kind} without text; only text parts are supported")
+    return "\n".join(part["text"] for part in content)
+
+
+def _check_call(call: Any) -> dict[str, Any]:
+    """The OpenAI format has a call's arguments as JSON text; chat templates take an object."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError("has a tool call without a function name")
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except ValueError:
+        raise ValueError("has a tool call whose arguments are not valid JSON") from None
+    identity = {"id": call["id"]} if "id" in call else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

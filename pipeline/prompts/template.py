@@ -1,0 +1,92 @@
+"""Users' Jinja templates: sandboxed, with undefined names an error and a null never printed."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+import jinja2.meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from prefixflow.pipeline.errors import JobError, RowError
+
+
+class _NullError(jinja2.UndefinedError):
+    pass
+
+
+class _Null(jinja2.StrictUndefined):
+    """A null value. A template may test it or give it a `default`; any other use fails the row."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return False
+
+    def __eq__(self, other: object) -> bool:  # type: ignore[override]
+        return other is None or isinstance(other, _Null)
+
+    def __ne__(self, other: object) -> bool:  # type: ignore[override]
+        return not self == other
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _mark_nulls(value: Any, column: str, inside: bool = False) -> Any:
+    if value is None:
+        return _Null(hint=f"column '{column}' {'holds a null' if inside else 'is null'}", exc=_NullError)
+    if isinstance(value, list):
+        return [_mark_nulls(item, column, True) for item in value]
+    if isinstance(value, dict):
+        return {key: _mark_nulls(item, column, True) for key, item in value.items()}
+    return value
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(
+        value, ensure_ascii=False, indent=indent, default=lambda v: None if isinstance(v, _Null) else str(v)
+    )
+
+
+def _printable(value: Any) -> Any:
+    if value is None:
+        raise _NullError("an expression gives null")
+    return to_json(value) if isinstance(value, list | dict) else value
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """A struct's field wins over a method of the same name, such as `items`."""
+        return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
+
+
+_ENVIRONMENT = _Environment(undefined=jinja2.StrictUndefined, finalize=_printable, keep_trailing_newline=True)
+_ENVIRONMENT.filters["tojson"] = to_json  # Jinja's own escapes for HTML.
+_ENVIRONMENT.tests["none"] = lambda value: value is None or isinstance(value, _Null)
+del _ENVIRONMENT.globals["lipsum"]
+
+
+class Template:
+    def __init__(self, source: str, place: str) -> None:
+        """`place` is where the template stands in the job."""
+        self.place = place
+        try:
+            self._template = _ENVIRONMENT.from_string(source)
+            self.names = sorted(jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(source)))
+        except jinja2.TemplateSyntaxError as error:
+            raise JobError(f"{place}, line {error.lineno} of the template: {error.message}") from None
+        self._fixed: str | None = None
+
+    def render(self, values: Mapping[str, Any]) -> str:
+        """`values` has each of `names`. Raises `RowError`."""
+        if self._fixed is not None:
+            return self._fixed
+        try:
+            text = self._template.render({name: _mark_nulls(values[name], name) for name in self.names})
+        except _NullError as error:
+            raise RowError("null_value", f"{error}, and {self.place} uses it") from None
+        except Exception as error:  # A template is a small program, and can fail like any other.
+            raise RowError("template_error", f"{self.place} failed: {error}") from None
+        self._fixed = None if self.names else text
+        return text

@@ -1,0 +1,76 @@
+"""The model's tokenizer, with a way to say that a control token's spelling is only text.
+
+A prompt is one string on its way through the chat template. Users' text is escaped first: a mark goes inside each
+control token that it spells. Encoding removes the marks and gives those spellings the tokens of ordinary text.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+_MARK = f"0{secrets.token_hex(8)}0"
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, control_tokens: Collection[str]) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._controls = sorted((token for token in control_tokens if len(token) > 1), key=len, reverse=True)
+        spellings = "|".join(map(re.escape, self._controls)) or "(?!)"
+        self._control = re.compile(spellings)
+        self._control_start = re.compile(f"(?={spellings})(.)", re.DOTALL)
+        bare, framed = (backend.encode("a", add_special_tokens=add).ids for add in (False, True))
+        self.start_tokens: list[int] = framed[: framed.index(bare[0])] if bare else []
+        """What the tokenizer puts before a text that no chat template has framed."""
+
+    def escape(self, value: Any) -> Any:
+        """`value`, with every text in it made safe to place in a prompt."""
+        if isinstance(value, str):
+            return self._control_start.sub(rf"\g<1>{_MARK}", value) if self._control.search(value) else value
+        if isinstance(value, list):
+            return [self.escape(item) for item in value]
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return value
+
+    @staticmethod
+    def unescape(text: str) -> str:
+        return text.replace(_MARK, "")
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_many([text])[0]
+
+    def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
+        plain = ["" if _MARK in text else text for text in texts]
+        encodings = self._backend.encode_batch_fast(plain, add_special_tokens=False)
+        return [self._encode_marked(t) if _MARK in t else e.ids for t, e in zip(texts, encodings, strict=True)]
+
+    def decode(self, tokens: Sequence[int], *, control_tokens: bool = False) -> str:
+        text: str = self._backend.decode(tokens, skip_special_tokens=not control_tokens)
+        return text
+
+    def _encode_marked(self, text: str) -> list[int]:
+        twin, aliases, true_ids = self._twin
+        text = self.unescape(self._control.sub(lambda found: aliases[found[0]], text))
+        return [true_ids.get(token, token) for token in twin.encode(text, add_special_tokens=False).ids]
+
+    @cached_property
+    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
+        """This tokenizer with its control tokens under secret names, those names, and the way back to the true ids.
+
+        Encoding the text between control tokens piece by piece would not do: many tokenizers treat the start of a
+        text, or the spaces around a control token, in a way of their own.
+        """
+        secret = secrets.token_hex(8)
+        aliases = {token: f"<{secret}{index}>" for index, token in enumerate(self._controls)}
+        definition = json.loads(self._backend.to_str())
+        for added in definition["added_tokens"]:
+            added["content"] = aliases.get(added["content"], added["content"])
+        twin = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        return twin, aliases, {twin.token_to_id(added["content"]): added["id"] for added in definition["added_tokens"]}

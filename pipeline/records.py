@@ -1,0 +1,90 @@
+"""A request as a run folder stores it: planned, and then answered. See docs/outputs.md."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+
+@dataclass(slots=True, kw_only=True)
+class Origin:
+    """What a request is for."""
+
+    order: int
+    """Its place among the round's requests, in input order."""
+    row: int
+    task: str
+    item: int | None = None
+    stage: str = "answer"
+    chunk_start: int | None = None
+    chunk_end: int | None = None
+    truncated_tokens: int = 0
+
+    def origin(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _ORIGIN_NAMES}
+
+
+@dataclass(slots=True, kw_only=True)
+class Planned(Origin):
+    decoding: str
+    """A `Decoding` as JSON. What differs from row to row is kept out of it, so that Parquet stores it once."""
+    max_tokens: int
+    seed: int
+    prompt: bytes
+    """Token ids as big-endian 32-bit integers, so that bytes sort in the order of the prefix tree."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Entry(Origin):
+    """A request's answer or error, and its accounting."""
+
+    text: str | None = None
+    finish_reason: str | None = None
+    decode_steps: int = 0
+    error_code: str | None = None
+    error: str | None = None
+    prompt_tokens: int = 0
+    computed_tokens: int = 0
+    cached_tokens: int = 0
+    skipped_tokens: int = 0
+    completion_tokens: int = 0
+    decode_tokens: int = 0
+    cache: str = "none"
+    span: int | None = None
+    used_spans: list[int] = field(default_factory=list)
+    used_lengths: list[int] = field(default_factory=list)
+    attempt: str | None = None
+    """The start of the command that ran it."""
+    shared_tokens: int = 0
+    amortized_tokens: float = 0.0
+    """These two depend on every other request, so they are filled in when the run ends."""
+
+
+TOKEN_BYTES = 4
+_ORIGIN_NAMES = [member.name for member in fields(Origin)]
+_ARROW_TYPES: dict[Any, pa.DataType] = {
+    int: pa.int64(),
+    int | None: pa.int64(),
+    float: pa.float64(),
+    str: pa.string(),
+    str | None: pa.string(),
+    bytes: pa.large_binary(),
+    list[int]: pa.list_(pa.int64()),
+}
+
+Record = TypeVar("Record", bound=Origin)
+
+
+def schema_of(kind: type[Origin]) -> pa.Schema:
+    return pa.schema([(member.name, _ARROW_TYPES[member.type]) for member in fields(kind)])
+
+
+def to_table(records: Sequence[Origin], schema: pa.Schema) -> pa.Table:
+    return pa.table({name: [getattr(record, name) for record in records] for name in schema.names}, schema=schema)
+
+
+def from_batches(kind: type[Record], batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:
+    for batch in batches:
+        for values in batch.to_pylist():
+            yield kind(**values)

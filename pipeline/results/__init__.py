@@ -1,0 +1,1 @@
+"""From stored answers to results, ledger and summary."""

@@ -1,0 +1,119 @@
+"""Writes `results.parquet` and `ledger.parquet` from the stored rounds, a batch of rows at a time."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
+from operator import attrgetter
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from prefixflow.pipeline.progress import counting
+from prefixflow.pipeline.records import Entry
+from prefixflow.pipeline.results.amortize import SPAN_COLUMNS, amortize
+from prefixflow.pipeline.results.columns import CACHE_LEVELS, LEDGER_SCHEMA, TOKEN_COLUMNS
+from prefixflow.pipeline.results.failures import Failures
+from prefixflow.pipeline.store.durable import FORMAT_VERSION, durable
+from prefixflow.pipeline.store.folder import RunFolder
+from prefixflow.pipeline.store.rounds import Round
+from prefixflow.pipeline.workload import Workload
+
+_ROW_GROUP_BYTES = 32 << 20
+
+
+class Merge:
+    """The totals are complete after `write`."""
+
+    def __init__(self, workload: Workload, run_id: str, attempt: str) -> None:
+        self._workload, self._run_id, self._attempt = workload, run_id, attempt
+        self.rows = self.resumed_rows = 0
+        self.tokens: dict[str, float] = dict.fromkeys(TOKEN_COLUMNS, 0)
+        self.failures = Failures()
+
+    def write(self, folder: RunFolder, rounds: Sequence[Round]) -> None:
+        by_row = iter(counting(_entries_by_row(rounds), "Writing results", "rows", rounds[0].rows))
+        with (
+            durable(folder.results) as results_file,
+            durable(folder.ledger) as ledger_file,
+            _Writer(results_file, self._workload.results_schema) as results,
+            _Writer(ledger_file, LEDGER_SCHEMA) as ledger,
+        ):
+            for batch in folder.input_batches():
+                rows = list(islice(by_row, len(batch)))
+                kept = {name: batch[column] for name, column in self._workload.kept.items()}
+                results.add([self._result(entries) for entries in rows], kept)
+                ledger.add([self._ledger_row(entry) for entries in rows for entry in entries], {})
+
+    def _result(self, entries: list[Entry]) -> dict[str, Any]:
+        result: dict[str, Any] = {"run_id": self._run_id, "row": entries[0].row, "status": "ok"}
+        if failed := next((entry for entry in entries if entry.error_code), None):
+            result |= {"status": "error", "error_code": failed.error_code, "error": failed.error}
+        answers = {entry.task: entry for entry in entries if entry.stage == "answer" and not entry.error_code}
+        for task in self._workload.tasks:
+            if answer := answers.get(task.name):
+                result |= zip(task.output.fields, task.output.cells(answer), strict=True)
+        for column in TOKEN_COLUMNS:
+            result[column] = sum(getattr(entry, column) for entry in entries)
+            self.tokens[column] += result[column]
+        result["cache"] = max((entry.cache for entry in entries), key=CACHE_LEVELS.index)
+
+        attempts = {entry.attempt for entry in entries if entry.attempt}
+        self.rows += 1
+        self.resumed_rows += bool(attempts) and self._attempt not in attempts
+        self.failures.add(entries)
+        return result
+
+    def _ledger_row(self, entry: Entry) -> dict[str, Any]:
+        derived = {"run_id": self._run_id, "status": "error" if entry.error_code else "ok"}
+        return {name: derived.get(name) or getattr(entry, name) for name in LEDGER_SCHEMA.names}
+
+
+def _entries_by_row(rounds: Sequence[Round]) -> Iterator[list[Entry]]:
+    spans = [pl.read_parquet(r.entry_files, columns=["order", *SPAN_COLUMNS], glob=False).sort("order") for r in rounds]
+    shares, offset, streams = amortize(pl.concat(spans)), 0, []
+    for planned, table in zip(rounds, spans, strict=True):
+        streams.append(_with_shares(planned, shares.slice(offset, len(table))))
+        offset += len(table)
+    del spans
+    for _, entries in groupby(heapq.merge(*streams, key=attrgetter("row")), key=attrgetter("row")):
+        yield list(entries)
+
+
+def _with_shares(planned: Round, shares: pl.DataFrame) -> Iterator[Entry]:
+    for entry, (entry.shared_tokens, entry.amortized_tokens) in zip(planned.entries(), shares.iter_rows(), strict=True):
+        yield entry
+
+
+class _Writer:
+    """Gathers small batches into row groups of a useful size."""
+
+    def __init__(self, file: Any, schema: pa.Schema) -> None:
+        self._schema = schema.with_metadata({"prefixflow.format_version": str(FORMAT_VERSION)})
+        self._writer = pq.ParquetWriter(file, self._schema, compression="zstd")
+        self._batches: list[pa.RecordBatch] = []
+        self._size = 0
+
+    def __enter__(self) -> "_Writer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._writer:
+            self._flush()
+
+    def add(self, rows: list[dict[str, Any]], ready: dict[str, Any]) -> None:
+        """`ready` has the columns that are Arrow arrays already."""
+        columns = [
+            ready[field.name] if field.name in ready else pa.array([row.get(field.name) for row in rows], field.type)
+            for field in self._schema
+        ]
+        self._batches.append(pa.record_batch(columns, schema=self._schema))
+        self._size += self._batches[-1].nbytes
+        if self._size >= _ROW_GROUP_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        batches, self._batches, self._size = self._batches, [], 0
+        if batches:
+            self._writer.write_table(pa.Table.from_batches(batches))

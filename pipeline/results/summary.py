@@ -1,0 +1,55 @@
+"""The contents of `summary.json`."""
+
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from platform import python_version
+from typing import Any
+
+from prefixflow.pipeline.results.merge import Merge
+from prefixflow.pipeline.store.fingerprint import job_keys
+from prefixflow.pipeline.store.folder import now
+from prefixflow.pipeline.store.rounds import Round
+from prefixflow.pipeline.workload import Workload
+
+_PACKAGES = ("prefixflow", "torch", "transformers", "tokenizers")
+
+
+def summarize(
+    workload: Workload, manifest: Mapping[str, Any], rounds: Sequence[Round], merge: Merge, attempt: str, seconds: float
+) -> dict[str, Any]:
+    """`seconds` is the time of this attempt. Earlier attempts add the time of the work that they stored."""
+    efforts = [effort for planned in rounds for effort in planned.efforts()]
+    load, engine = sum(e.load_seconds for e in efforts), sum(e.engine_seconds for e in efforts)
+    seconds += sum(e.load_seconds + e.engine_seconds for e in efforts if e.attempt != attempt)
+    seconds += sum(planned.seconds for planned in rounds if planned.attempt != attempt)
+    spent = {"total": seconds, "plan": sum(planned.seconds for planned in rounds), "load": load, "engine": engine}
+    discarded = sum(effort.discarded_tokens for effort in efforts)
+    model, options = workload.model, workload.options
+    return {
+        "run_id": manifest["run_id"],
+        "started_at": manifest["started_at"],
+        "finished_at": now(),
+        "rows": merge.rows,
+        "failed_rows": merge.failures.rows,
+        "resumed_rows": merge.resumed_rows,
+        "errors": merge.failures.commonest(),
+        **{column: round(total, 6) for column, total in merge.tokens.items()},
+        "discarded_tokens": discarded,
+        "forward_tokens": merge.tokens["computed_tokens"] + merge.tokens["decode_tokens"] + discarded,
+        "seconds": {phase: round(value, 4) for phase, value in spent.items()},
+        "device_seconds": round(load + engine, 4),
+        "workers": 1,
+        "attention": "+".join(dict.fromkeys(effort.attention for effort in efforts)) or None,
+        "metrics": {},
+        "name": workload.job.name,
+        "job": job_keys(workload),
+        "input": [str(path) for path in workload.table.paths],
+        "model": model.name,
+        "revision": model.version,
+        "device": model.device,
+        "dtype": model.dtype,
+        "cache": options.cache,
+        "date": manifest["date"],
+        "options": options.model_dump(mode="json", include={"limit", "max_tokens", "raw"}, exclude_defaults=True),
+        "versions": {"python": python_version()} | {package: version(package) for package in _PACKAGES},
+    }

@@ -1,0 +1,1 @@
+"""The run folder, and what makes two runs the same run."""

@@ -1,0 +1,47 @@
+"""Writes that a crash cannot leave half done."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from prefixflow.pipeline.errors import JobError
+
+FORMAT_VERSION = 1
+"""Of the run folder and everything in it."""
+
+
+@contextmanager
+def durable(path: Path) -> Iterator[BinaryIO]:
+    """A file that appears at `path` whole and synced, or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what was written: `content` with its format version."""
+    versioned = {"format_version": FORMAT_VERSION, **content}
+    with durable(path) as file:
+        file.write(json.dumps(versioned, indent=2).encode() + b"\n")
+    return versioned
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """None if the file is missing or damaged."""
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        is_newer = content["format_version"] > FORMAT_VERSION
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None
+    if is_newer:
+        raise JobError(f"{path} has format version {content['format_version']}: upgrade prefixflow to open it")
+    return content

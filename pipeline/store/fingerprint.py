@@ -1,0 +1,44 @@
+"""Everything that can change a run's answers. Workers, shard size and KV memory cannot."""
+
+import hashlib
+import json
+from typing import Any
+
+from prefixflow.pipeline.workload import Workload
+
+Fingerprint = dict[str, str]
+"""A hash for each part, under the name that a message gives it."""
+
+
+def job_keys(workload: Workload) -> dict[str, Any]:
+    """The job's keys without their defaults, so that a key added by a later release changes no fingerprint."""
+    return workload.job.model_dump(mode="json", exclude_defaults=True, exclude={"input", "model", "revision"})
+
+
+def fingerprint(workload: Workload) -> Fingerprint:
+    options, model = workload.options, workload.model
+    parts = {
+        **{f"the job's '{key}'": value for key, value in job_keys(workload).items()},
+        "a file that the job names": list(workload.files.digests.values()),
+        "the input": workload.table.digest(workload.columns),
+        "the model": model.version,
+        "--dtype": model.dtype,
+        "--cache": options.cache,
+        "--limit": options.limit,
+        "--max-tokens": options.max_tokens,
+        "--raw": options.raw or None,
+        "--date": options.date,
+    }
+    return {name: _hash(value) for name, value in parts.items() if value not in (None, [])}
+
+
+def short_name(parts: Fingerprint) -> str:
+    return _hash(sorted(parts.items()))[:8]
+
+
+def differences(first: Fingerprint, second: Fingerprint) -> list[str]:
+    return [name for name in first | second if first.get(name) != second.get(name)]
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:16]

@@ -1,0 +1,102 @@
+"""The run folder: its layout, its lock, and whose run it holds."""
+
+import datetime
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from filelock import FileLock, Timeout
+
+from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.store.durable import durable, read_json, write_json
+from prefixflow.pipeline.store.fingerprint import Fingerprint, differences
+
+_LOCK = ".lock"
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.results = path / "results.parquet"
+        self.ledger = path / "ledger.parquet"
+        self.summary = path / "summary.json"
+        self.work = path / "work"
+        self._manifest = path / "run.json"
+        self._input = self.work / "input.arrows"
+        self._lock = FileLock(path / _LOCK, blocking=False, thread_local=False)
+
+    def check(self, parts: Fingerprint, inputs: Iterable[Path], overwrite: bool) -> dict[str, Any] | None:
+        """The manifest of the run to resume, or None to start one. Raises `JobError` if the folder may not be used."""
+        for file in inputs:
+            if file.resolve().is_relative_to(self.path.resolve()):
+                raise JobError(f"the output folder {self.path} holds the input {file}: choose another with --output")
+        manifest = read_json(self._manifest)
+        if manifest is None or "fingerprint" not in manifest:
+            if self.path.exists() and not self._is_ours():
+                raise JobError(f"{self.path} exists and is not a run folder: choose another with --output")
+            if self.work.exists() and not overwrite:
+                raise JobError(f"{self._manifest} is damaged, so the run is unknown: start again with --overwrite")
+            return None
+        if overwrite:
+            return None
+        if changed := differences(manifest["fingerprint"], parts):
+            raise JobError(
+                f"{self.path} holds another run; what changed: {', '.join(changed)}. "
+                "Choose another folder with --output, or replace that run with --overwrite."
+            )
+        return manifest
+
+    def lock(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise JobError(f"another run is writing to {self.path}") from None
+        except OSError as error:
+            raise JobError(f"cannot write to {self.path}: {error.strerror}") from None
+
+    def unlock(self) -> None:
+        self._lock.release()
+
+    def start(self, parts: Fingerprint, date: datetime.date) -> dict[str, Any]:
+        """Clear away any earlier run, and return the new one's manifest. Files that are not a run's stay."""
+        for file in (self.summary, self.results, self.ledger):
+            file.unlink(missing_ok=True)
+        if self.work.exists():
+            shutil.rmtree(self.work)
+        manifest = {"run_id": uuid.uuid4().hex[:12], "started_at": now(), "date": str(date), "fingerprint": parts}
+        return write_json(self._manifest, manifest)
+
+    def has_results(self) -> bool:
+        return self.results.exists() and self.ledger.exists()
+
+    def keep_input(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+        """Copy the columns in use, so that a table replaced during the night cannot mix into the run."""
+        if self._input.exists() and self._input.stat().st_size:
+            return
+        self.work.mkdir(exist_ok=True)
+        options = pa.ipc.IpcWriteOptions(compression="zstd")
+        with durable(self._input) as file, pa.ipc.new_stream(file, schema, options=options) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+
+    def input_batches(self) -> Iterator[pa.RecordBatch]:
+        with self._input.open("rb") as file:
+            yield from pa.ipc.open_stream(file)
+
+    def drop_input(self) -> None:
+        self._input.unlink()
+
+    def _is_ours(self) -> bool:
+        """Whether it is empty or has our lock file, which is the first thing that a run makes."""
+        return self.path.is_dir() and (
+            {file.name for file in self.path.iterdir()} <= {_LOCK, f".{self._manifest.name}.partial"}
+            or (self._manifest.exists() and (self.path / _LOCK).exists())
+        )

@@ -1,0 +1,1 @@
+"""Input tables: every format is read into Arrow batches, and those into rows."""

@@ -1,0 +1,156 @@
+"""One table out of whatever `input` names."""
+
+import glob
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from prefixflow.pipeline.errors import JobError, suggestion
+from prefixflow.pipeline.tables.arrow import MemorySource, ParquetSource
+from prefixflow.pipeline.tables.json_lines import JsonLinesSource
+from prefixflow.pipeline.tables.source import FAULT, LINE, Source
+
+FILE = "\0file"
+_READERS: dict[str, Callable[[Path], Source]] = {
+    ".parquet": ParquetSource,
+    ".pq": ParquetSource,
+    ".jsonl": JsonLinesSource,
+    ".ndjson": JsonLinesSource,
+}
+
+
+class Table:
+    """Files or a table in memory, under one schema. A column that a file lacks is null there."""
+
+    def __init__(self, given: Any, folder: Path) -> None:
+        self.paths: list[Path] = []
+        self._sources: list[tuple[str, Source]] = []
+        if isinstance(given, str | Path | list | tuple):
+            self.paths = _find_files([given] if isinstance(given, str | Path) else given, folder)
+            for path in self.paths:
+                with _reading(str(path)):
+                    self._sources.append((path.name, _READERS[path.suffix.lower()](path)))
+        else:
+            self._sources.append(("", MemorySource(_to_arrow(given))))
+        self.schema = _unify(self._sources)
+
+    def require(self, column: str, named_by: str) -> str:
+        """Returns the column's name. Raises `JobError` if there is no such column."""
+        names = self.schema.names
+        # A file of no lines has no columns to check against.
+        if names and column not in names:
+            raise JobError(
+                f"{named_by} names the column '{column}', which the input does not have."
+                f"{suggestion(column, names)} Its columns are: {', '.join(names)}."
+            )
+        return column
+
+    def schema_of(self, columns: Sequence[str]) -> pa.Schema:
+        """The schema of `batches(columns)`."""
+        kinds = [self.schema.field(name).type if name in self.schema.names else pa.null() for name in columns]
+        places: list[tuple[str, pa.DataType]] = [(FILE, pa.string()), (LINE, pa.int64()), (FAULT, pa.string())]
+        return pa.schema([*zip(columns, kinds, strict=True), *places])
+
+    def batches(self, columns: Sequence[str], limit: int | None = None) -> Iterator[pa.RecordBatch]:
+        schema = self.schema_of(columns)
+        left = limit
+        for name, source in self._sources:
+            present = [column for column in columns if column in source.schema.names]
+            with _reading(name):
+                for batch in source.batches(present):
+                    if left == 0:
+                        return
+                    batch = batch.slice(0, left)
+                    left = None if left is None else left - len(batch)
+                    batch = batch.append_column(FILE, pa.repeat(pa.scalar(name), len(batch)))
+                    yield pa.record_batch([_conform(batch, field) for field in schema], schema=schema)
+
+    def digest(self, columns: Sequence[str]) -> str:
+        """A hash of the contents."""
+        digest = hashlib.sha256()
+        for path in self.paths:
+            with _reading(str(path)), path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        if not self.paths:
+            # By value: equal tables can be cut into chunks and buffers in different ways.
+            for batch in self.batches(columns):
+                for row in batch.to_pylist():
+                    digest.update(ascii(row).encode())
+        return digest.hexdigest()
+
+
+def _find_files(names: Sequence[Any], folder: Path) -> list[Path]:
+    found: list[Path] = []
+    for name in names:
+        if not isinstance(name, str | Path):
+            raise JobError(f"input: expected paths, but one item is a {type(name).__name__}")
+        path = folder / Path(name).expanduser()
+        if path.is_file():
+            if path.suffix.lower() not in _READERS:
+                raise JobError(f"input: cannot read {path}; the known endings are {', '.join(_READERS)}")
+            found.append(path)
+            continue
+        if path.is_dir():
+            # Writers leave markers and unfinished parts under names that start with _ or a dot.
+            inside = [file.relative_to(path) for file in path.rglob("*")]
+            matches = [path / file for file in inside if not any(part[0] in "._" for part in file.parts)]
+        else:
+            pattern = str(Path(name).expanduser())
+            matches = [folder / file for file in glob.glob(pattern, root_dir=folder, recursive=True)]  # noqa: PTH207
+        tables = sorted(file for file in matches if file.suffix.lower() in _READERS and file.is_file())
+        if not tables:
+            raise JobError(f"input: {path} " + ("holds no table" if matches or path.exists() else "does not exist"))
+        found += tables
+    if not found:
+        raise JobError("input: the list is empty")
+    return list(dict.fromkeys(found))
+
+
+def _to_arrow(given: Any) -> pa.Table:
+    if isinstance(given, pl.LazyFrame | pl.DataFrame):
+        return given.lazy().collect().to_arrow()
+    try:
+        return pa.table(given)
+    except (TypeError, ValueError, pa.ArrowException) as error:
+        kind = type(given).__name__
+        raise JobError(f"input: expected a path or a Polars, Arrow or pandas table, got a {kind}: {error}") from None
+
+
+def _unify(sources: list[tuple[str, Source]]) -> pa.Schema:
+    kinds: dict[str, pa.DataType] = {}
+    for file, source in sources:
+        for field in source.schema:
+            if source.schema.names.count(field.name) > 1:
+                raise JobError(f"input: {file or 'the table'} has two columns named '{field.name}'")
+            if (known := kinds.setdefault(field.name, field.type)) == field.type:
+                continue
+            pair = [pa.schema([("", _plain(kind))]) for kind in (known, field.type)]
+            try:
+                kinds[field.name] = pa.unify_schemas(pair, promote_options="permissive").field(0).type
+            except pa.ArrowException:
+                raise JobError(f"input: column '{field.name}' is {field.type} in {file}, but {known} before") from None
+    return pa.schema(list(kinds.items()))
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    kind = kind.value_type if isinstance(kind, pa.DictionaryType) else kind
+    return pa.large_string() if kind == pa.string_view() else kind
+
+
+def _conform(batch: pa.RecordBatch, field: "pa.Field[Any]") -> "pa.Array[Any]":
+    if field.name not in batch.schema.names:
+        return pa.nulls(len(batch), field.type)
+    return batch.column(field.name).cast(field.type)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        raise JobError(f"input: cannot read {name}: {error}") from None

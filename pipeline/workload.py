@@ -1,0 +1,63 @@
+"""A job checked against its input and its model. Whatever is wrong with it shows here, before any weights load."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.job.files import JobFiles
+from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.model import ModelInfo
+from prefixflow.pipeline.options import Options
+from prefixflow.pipeline.prompts.chat import ChatFormat
+from prefixflow.pipeline.results.columns import results_schema
+from prefixflow.pipeline.tables.table import Table
+from prefixflow.pipeline.tasks.request_table import RequestTableTask
+from prefixflow.pipeline.tasks.task import RowTask
+from prefixflow.pipeline.tasks.templated import TemplatedTask
+
+
+class Workload:
+    def __init__(self, job: Job | str | Path, options: Options) -> None:
+        self.job = job = job if isinstance(job, Job) else Job.from_file(job)
+        self.options = options
+        if options.input is None and job.input is None:
+            raise JobError("the job has no input: set the 'input' key or pass --input")
+        self.table = Table(job.input, job.folder) if options.input is None else Table(options.input, Path.cwd())
+        self.files = JobFiles(job.folder)
+        self.tasks: list[RowTask] = [TemplatedTask(name, job, options, self.table, self.files) for name in job.tasks]
+        self.tasks = self.tasks or [RequestTableTask(job, options, self.table)]
+
+        self.kept = {job.id: self.table.require(job.id, "id")} if job.id else {}
+        """The input columns in the results, by their names there."""
+        for name, column in job.keep.items():
+            if self.kept.setdefault(name, self.table.require(column, "keep")) != column:
+                raise JobError(f"keep: '{name}' is already the name of the id column")
+        read = [column for task in self.tasks for column in task.columns]
+        self.prompt_columns = list(dict.fromkeys([*read, *filter(None, [job.id])]))
+        self.columns = list(dict.fromkeys([*self.prompt_columns, *self.kept.values()]))
+        self.input_schema = self.table.schema_of(self.columns)
+        self.results_schema = results_schema(
+            {name: self.input_schema.field(column).type for name, column in self.kept.items()},
+            {task.name: task.output.fields for task in self.tasks},
+        )
+
+        self.model = _inspect_model(job, options)
+        if job.max_context and self.model.window and job.max_context > self.model.window:
+            raise JobError(f"max_context is {job.max_context:,}, but the model's window is {self.model.window:,}")
+        self.window = job.max_context or self.model.window
+        self.chat = ChatFormat(self.model.tokenizer, job.chat_template_options, options.raw)
+        self.chat.date = options.date or self.chat.date
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        return self.table.batches(self.columns, self.options.limit)
+
+
+def _inspect_model(job: Job, options: Options) -> ModelInfo:
+    if options.model:
+        revision = job.revision if options.model == job.model else None
+        return ModelInfo.inspect(options.model, revision, Path.cwd(), options.device, options.dtype)
+    if not job.model:
+        raise JobError("the job has no model: pass --model with a hub name or a folder, or set the 'model' key")
+    return ModelInfo.inspect(job.model, job.revision, job.folder, options.device, options.dtype)
