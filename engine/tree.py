@@ -81,8 +81,9 @@ class PrefixTree:
         """A new leaf for the rest of a prompt, with `room` more slots for its answer. The caller holds it."""
         extents = self.slots.allocate(len(prompt) + room)
         leaf = Node(self.hold(parent), parent.end, len(prompt), extents, prompt, span, is_leaf=True)
-        # The token is taken if the whole prompt was in the tree: its last token runs again for the logits.
-        parent.children.setdefault(int(prompt[0]), leaf)
+        # A repeated prompt runs its last token again, for the logits. The newer leaf takes the older one's place,
+        # because it is the one that is kept for the next prompt.
+        parent.children[int(prompt[0])] = leaf
         return self.hold(leaf)
 
     def hold(self, node: Node) -> Node:
