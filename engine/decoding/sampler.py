@@ -78,10 +78,12 @@ def _filter(logits: Tensor, reads: Sequence[Read]) -> Tensor:
     floor = min_p.log()
     if any(s.top_k or s.top_p < 1 for s in settings):
         ranked = _descending(logits, max(row[1] for row in table))
-        ranked = ranked.masked_fill(ranked < ranked.gather(1, top_k.long() - 1), -torch.inf)
-        probabilities = ranked.softmax(-1)
+        kth = ranked.gather(1, top_k.long() - 1)
+        # Summed over all the logits: how many ties with the k-th are in `ranked` depends on the other rows.
+        total = logits.masked_fill(logits < kth, -torch.inf).logsumexp(-1, keepdim=True)
+        probabilities = (ranked - total).exp()
         beyond = (probabilities.cumsum(-1) - probabilities >= top_p) & (top_p < 1)
-        floor = floor.maximum(ranked.masked_fill(beyond | ranked.isneginf(), 0).amin(-1, keepdim=True))
+        floor = floor.maximum(kth).maximum(ranked.masked_fill(beyond, 0).amin(-1, keepdim=True))
     return logits.masked_fill(logits < floor, -torch.inf)
 
 
@@ -102,7 +104,8 @@ def _draw(logits: Tensor, reads: Sequence[Read]) -> Tensor:
     noise = _gumbel(keys, _GROUP + groups.shape[1])
     group = (groups.logsumexp(-1) + noise[:, _GROUP:]).argmax(-1)
     members = groups[torch.arange(len(groups), device=logits.device), group]
-    return group * _GROUP + (members + noise[:, :_GROUP]).argmax(-1)
+    tokens: Tensor = group * _GROUP + (members + noise[:, :_GROUP]).argmax(-1)
+    return tokens
 
 
 def _gumbel(keys: Tensor, count: int) -> Tensor:
