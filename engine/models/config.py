@@ -26,13 +26,19 @@ def rotary_switch(config: PreTrainedConfig) -> int | None:
     return None
 
 
+def has_dynamic_rotary(config: PreTrainedConfig) -> bool:
+    """Whether the frequencies keep changing with each token past the switch, instead of changing once."""
+    return any(rope.get("rope_type") == "dynamic" for rope in _rope_settings(config.get_text_config()))
+
+
 def sliding_window(config: PreTrainedConfig, layer: int) -> int | None:
     """The window that transformers' own mask gives this layer."""
     text = config.get_text_config()
     kinds = getattr(text, "layer_types", None)
     if kinds and kinds[layer] != "sliding_attention":
         return None
-    return getattr(text, "sliding_window", None) or None
+    # A checkpoint's config may carry the key although its architecture has no window and ignores it.
+    return (text.sliding_window or None) if hasattr(type(text), "sliding_window") else None
 
 
 def end_tokens(model: PreTrainedModel) -> frozenset[int]:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from prefixflow.engine.decoding.decoder import Branch
 from prefixflow.engine.decoding.sampler import read_logits
-from prefixflow.engine.models.config import rotary_switch
+from prefixflow.engine.models.config import has_dynamic_rotary, rotary_switch
 from prefixflow.engine.request import Completion, Generation, Request
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -29,9 +29,18 @@ class PlainRunner:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self._switch = rotary_switch(model.config) or 0
+        self._dynamic = has_dynamic_rotary(model.config)
         self._parameters = inspect.signature(model.forward).parameters
 
     def run(self, request: Request, span: int) -> Completion:
+        try:
+            return self._decode(request, span)
+        finally:
+            if self._dynamic:
+                # The model keeps the frequencies of its longest sequence so far, until it sees a short one.
+                self._catch_up(_Sequence([0]))
+
+    def _decode(self, request: Request, span: int) -> Completion:
         generation = Generation(request, span)
         completion = generation.completion
         trunk = _Sequence(request.prompt.tolist())
@@ -41,9 +50,7 @@ class PlainRunner:
         while True:
             readings = []
             for feed in feeds:
-                if feed.branch is not None and feed.branch not in sequences:
-                    sequences[feed.branch] = copy.deepcopy(sequences[feed.branch.parent])
-                sequence, logits = sequences[feed.branch], [after_prompt]
+                sequence, logits = _sequence_of(feed.branch, sequences), [after_prompt]
                 # One at a time: recurrent caches take no more once they hold a state.
                 for token in feed.tokens:
                     sequence.tokens.append(token)
@@ -67,5 +74,12 @@ class PlainRunner:
         return output.logits[0, -1], tokens.shape[1]
 
     def _outdates_keys(self, sequence: _Sequence) -> bool:
-        """Whether the sequence has just outgrown the rotary frequencies that its cached keys have."""
-        return sequence.cached <= self._switch < len(sequence.tokens)
+        """Whether the sequence has just outgrown its keys' frequencies. Dynamic scaling keeps its keys regardless."""
+        return not self._dynamic and sequence.cached <= self._switch < len(sequence.tokens)
+
+
+def _sequence_of(branch: Branch | None, sequences: dict[Branch | None, _Sequence]) -> _Sequence:
+    """A branch's sequence. A new one starts as a copy of its parent's."""
+    if branch is not None and branch not in sequences:
+        sequences[branch] = copy.deepcopy(_sequence_of(branch.parent, sequences))
+    return sequences[branch]
