@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from prefixflow.engine.errors import EngineError
@@ -41,9 +41,9 @@ def load_config(name: str | Path, revision: str | None) -> PreTrainedConfig:
     """The model's config, if it is one that can be run. Loads no weights."""
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # The hub, the parser and the config's own checks each raise their own kind.
         raise EngineError(f"cannot load model {name}: {error}") from error
-    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not _is_decoder(config):
         raise EngineError(f"model {name} is of type {config.model_type}, which is not a decoder-only language model")
     quantization = getattr(config, "quantization_config", None)
     # transformers would skip an unknown method and read the packed numbers as weights.
@@ -60,12 +60,20 @@ def load_model(name: str | Path, revision: str | None, device: torch.device, dty
     # Quantized weights cannot be moved once loaded. Others go without a device map, which needs another package.
     placement: dict[str, Any] = {"device_map": device} if quantization else {}
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        found: Any = AutoModelForCausalLM.from_pretrained(
             name, revision=revision, dtype=dtype, trust_remote_code=False, output_loading_info=True, **placement
         )
+        model, report = found
         loaded: PreTrainedModel = model if quantization else model.to(device)
     except Exception as error:  # Each file format and quantizer raises its own kind.
         raise EngineError(f"cannot load model {described}: {error}") from error
     if missing := sorted(report["missing_keys"]):
         raise EngineError(f"model {described} has no weights for {missing[0]} ({len(missing)} tensors are missing)")
     return loaded
+
+
+def _is_decoder(config: PreTrainedConfig) -> bool:
+    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return False
+    # transformers gives encoders such as BERT a causal head too, whatever they were trained for.
+    return type(config) not in MODEL_FOR_MASKED_LM_MAPPING or getattr(config, "is_decoder", False)
