@@ -118,7 +118,7 @@ class Engine:
             raise EngineError("generate needs an idle engine: step until the submitted requests have ended")
         settings = [sampling] * len(prompts) if isinstance(sampling, Sampling) else sampling
         self.submit(self.request(id, *pair) for id, pair in enumerate(zip(prompts, settings, strict=True)))
-        completions = []
+        completions: list[Completion] = []
         while self.busy:
             completions += self.step()
         return sorted(completions, key=lambda completion: completion.id)

@@ -66,7 +66,7 @@ class PortableAttention:
 
 def _tiles(source: Tensor, rows: Tensor) -> Tensor:
     """`source` [KV heads, n, size] at `rows` [KV heads, tiles, width], which count through all the heads."""
-    return source.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    return source.flatten(0, 1).index_select(0, rows.flatten()).view(*rows.shape, -1)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, how: Scoring) -> tuple[Tensor, Tensor]:
