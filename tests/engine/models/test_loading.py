@@ -1,0 +1,97 @@
+import json
+import shutil
+from importlib.util import find_spec
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from prefixflow.engine import Engine, EngineError, Sampling
+from prefixflow.engine.models.loading import load_config
+from tests.engine.oracle import DEVICES, generated
+
+
+@pytest.fixture
+def edited(tiny_model, tmp_path):
+    """A copy of the tiny model with changes to its config."""
+
+    def edit(**changes):
+        folder = shutil.copytree(tiny_model, tmp_path / "model")
+        config = folder / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+        return folder
+
+    return edit
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_folder_loads_with_its_end_token(tiny_model, device):
+    engine = Engine(tiny_model, device=device, dtype="float32", kv_memory=2**20)
+    (done,) = engine.generate([[5, 6, 7]], Sampling(max_tokens=5))
+    assert done.tokens == generated(AutoModelForCausalLM.from_pretrained(tiny_model), [5, 6, 7], 5)
+    assert engine.end_tokens == {2}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_lower_precisions_share_too(tiny_model, dtype, device):
+    engine = Engine(tiny_model, device=device, dtype=dtype, kv_memory=2**20)
+    completions = engine.generate([[5, 6, 7], [5, 6, 8]], Sampling(max_tokens=2))
+    assert [(done.error, done.cached_tokens) for done in completions] == [(None, 0), (None, 2)]
+
+
+@pytest.mark.parametrize(
+    ("quantization", "named"), [({"quant_method": "homebrew"}, "homebrew"), ({"bits": 4}, "an unnamed method")]
+)
+def test_an_unknown_quantization_is_refused_from_the_config_alone(edited, quantization, named):
+    with pytest.raises(EngineError, match=f"quantized with {named}"):
+        load_config(edited(quantization_config=quantization), None)
+
+
+@pytest.mark.skipif(find_spec("gptqmodel") is not None, reason="needs a machine without the GPTQ library")
+def test_a_quantization_whose_library_is_missing_is_refused_by_name(edited):
+    with pytest.raises(EngineError, match="quantized with gptq"):
+        Engine(edited(quantization_config={"quant_method": "gptq", "bits": 4}))
+
+
+def test_missing_tensors_are_never_filled_at_random(edited):
+    with pytest.raises(EngineError, match=r"no weights for model\.layers\.2"):
+        Engine(edited(num_hidden_layers=3))
+
+
+def test_tensors_of_another_shape_are_refused(edited):
+    with pytest.raises(EngineError, match="cannot load model"):
+        Engine(edited(intermediate_size=64))
+
+
+def test_a_config_with_a_value_of_the_wrong_type_is_refused(edited):
+    with pytest.raises(EngineError, match="cannot load model"):
+        load_config(edited(hidden_size="wide"), None)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+@pytest.mark.parametrize("damage", ["removed", "cut off"])
+def test_a_damaged_folder_is_refused(edited, name, damage):
+    file = edited() / name
+    if damage == "removed":
+        file.unlink()
+    else:
+        file.write_bytes(file.read_bytes()[:100])
+    with pytest.raises(EngineError, match="cannot load model"):
+        Engine(file.parent)
+
+
+@pytest.mark.parametrize("model_type", ["t5", "bart", "bert", "vit"])
+def test_a_model_that_is_no_decoder_is_refused_from_the_config_alone(tmp_path, model_type):
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    with pytest.raises(EngineError, match=f"{model_type}, which is not a decoder-only"):
+        load_config(tmp_path, None)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("device", "tpu"), ("device", "cuda:first"), ("device", f"cuda:{torch.cuda.device_count()}"), ("dtype", "int3")],
+)
+def test_a_wrong_device_or_dtype_is_refused_by_name(tiny_model, option, value):
+    with pytest.raises(EngineError, match=value):
+        Engine(tiny_model, **{option: value})

@@ -1,0 +1,129 @@
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+from prefixflow.engine import Request, Sampling
+from prefixflow.engine.decoding.decoder import Read, Reading
+from prefixflow.engine.decoding.text import TextDecoder
+from prefixflow.engine.scheduler import Scheduler
+from tests.engine.workloads import RandomSearch, least_computed, random_prompts
+
+SEEDS = range(40)
+
+
+class EchoModel:
+    """Stands in for a model: its "logits" are the tokens that a query attended to."""
+
+    def __init__(self):
+        self.forward_tokens = 0
+        self._tokens, self._contexts = {}, {}
+
+    def forward(self, step):
+        self.forward_tokens += len(step.tokens)
+        assert len(set(step.slots)) == len(step.slots)
+        self._tokens.update(zip(step.slots.tolist(), step.tokens.tolist(), strict=True))
+        paths = [self._visible_slots(step, row) for row in range(len(step.tokens))]
+        for slot, path in zip(step.slots.tolist(), paths, strict=True):
+            assert path[-1] == slot
+            self._contexts[slot] = [self._tokens[seen] for seen in path]
+        for path in paths:
+            context = self._contexts[path[-1]]
+            assert all(self._contexts[slot] == context[: at + 1] for at, slot in enumerate(path))
+        return [Reading(0, self._contexts[step.slots[row]]) for row in step.logit_rows]
+
+    def _visible_slots(self, step, row):
+        blocks, newest = step.blocks, step.positions[row]
+        keys = sorted(
+            (int(blocks.position[block]) + offset, int(blocks.slot[block]) + offset)
+            for block in np.flatnonzero((blocks.first_query <= row) & (row < blocks.end_query))
+            for offset in range(min(blocks.length[block], newest + 1 - blocks.position[block]))
+        )
+        assert [position for position, _ in keys] == list(range(newest + 1))
+        return [slot for _, slot in keys]
+
+
+class Run:
+    """Random searches below a random tree, in a pool and with budgets that range from the least to plenty."""
+
+    def __init__(self, seed, *, share=True, in_order=True, failure_rate=0.0):
+        rng = random.Random(seed)
+        self.prompts = random_prompts(rng, rng.randint(1, 16), vocabulary=3, longest_run=8)
+        if in_order:
+            self.prompts.sort()
+        self.decoders = [RandomSearch(rng, vocabulary=3, read=Read()) for _ in self.prompts]
+        requests = [Request(id, np.int32(prompt), self.decoders[id]) for id, prompt in enumerate(self.prompts)]
+        self.scheduler = scheduler = Scheduler(
+            max(len(request.prompt) + request.decoder.room for request in requests) + rng.choice([0, 30, 2000]),
+            itertools.count(),
+            share=share,
+            max_tokens=rng.choice([1, 3, 10, 500]),
+            max_reads=rng.choice([1, 3, 100]),
+        )
+        self.model, completions = EchoModel(), []
+        while requests or scheduler.waiting or scheduler.running:
+            arrived = rng.randint(1, 16)
+            scheduler.waiting += requests[:arrived]
+            del requests[:arrived]
+            batch = scheduler.schedule()
+            assert 0 < len(batch.step.tokens) <= scheduler.max_tokens
+            assert len(batch.step.logit_rows) == len(batch.reads) <= scheduler.max_reads
+            if rng.random() < failure_rate:
+                scheduler.max_tokens = max(1, len(batch.step.tokens) // 2)
+            else:
+                completions += scheduler.commit(batch, self.model.forward(batch.step))
+        self.completions = sorted(completions, key=lambda completion: completion.id)
+        assert [completion.id for completion in self.completions] == list(range(len(self.prompts)))
+
+
+@pytest.mark.parametrize("options", [{}, {"share": False}, {"in_order": False}, {"failure_rate": 0.2}], ids=str)
+def test_every_query_sees_exactly_its_own_path_and_every_token_is_counted_once(options):
+    for seed in SEEDS:
+        run = Run(seed, **options)
+        for prompt, decoder, completion in zip(run.prompts, run.decoders, run.completions, strict=True):
+            assert decoder.readings
+            assert all(reading.logprobs == path for path, reading in decoder.readings)
+            assert completion.computed_tokens + completion.cached_tokens == len(prompt)
+            assert completion.decode_tokens == decoder.fed_tokens
+            assert completion.decode_steps == len(decoder.rounds) - 1
+        assert run.model.forward_tokens == sum(done.computed_tokens + done.decode_tokens for done in run.completions)
+
+
+def test_each_token_of_the_tree_is_computed_once_however_small_the_pool():
+    for seed in range(150):
+        run = Run(seed)
+        assert sum(done.computed_tokens for done in run.completions) == least_computed(run.prompts), seed
+
+
+def test_nothing_is_reused_with_sharing_off():
+    for seed in SEEDS:
+        assert not any(done.cached_tokens or done.uses for done in Run(seed, share=False).completions)
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_uses_spell_out_the_cached_tokens(in_order):
+    for seed in SEEDS:
+        run = Run(seed, in_order=in_order)
+        computed = {done.span: run.prompts[done.id][done.cached_tokens :] for done in run.completions}
+        for done in run.completions:
+            assert sum(use.length for use in done.uses) == done.cached_tokens
+            read = [token for span, length in done.uses for token in computed[span][:length]]
+            assert read == run.prompts[done.id][: done.cached_tokens]
+
+
+def test_no_slot_leaks():
+    for seed in SEEDS:
+        scheduler = Run(seed, in_order=False).scheduler
+        whole_pool = np.full(scheduler.tree.slots.capacity, 9, np.int32)
+        scheduler.waiting.append(Request(0, whole_pool, TextDecoder(Sampling(max_tokens=1), ())))
+        assert len(scheduler.schedule().step.tokens) > 0
+        assert scheduler.tree.slots.available == 0
+
+
+def test_a_waiting_request_starts_as_soon_as_another_ends():
+    scheduler = Scheduler(100, itertools.count(), share=True, max_tokens=100, max_reads=2)
+    for id, length in enumerate([1, 5, 1]):
+        scheduler.waiting.append(Request(id, np.int32([id + 1] * 3), TextDecoder(Sampling(max_tokens=length), ())))
+    scheduler.commit(scheduler.schedule(), [Reading(7), Reading(8)])
+    assert scheduler.schedule().step.tokens.tolist() == [8, 3, 3, 3]
