@@ -21,7 +21,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
             if not isinstance(node, yaml.MappingNode):
                 raise JobError(f"{path}: a job file is a list of 'key: value' lines, starting with model and input")
             _keep_text(node, is_text=False, free_form=False, seen=set())
-            keys: dict[str, Any] = loader.construct_document(node)  # type: ignore[no-untyped-call]
+            keys: dict[str, Any] = loader.construct_document(node)
             return keys
     except OSError as error:
         raise JobError(f"cannot read {path}: {error.strerror}") from None

@@ -80,12 +80,12 @@ def plan_job(job: Job | str | Path, *, show: int | None = None, **options: Any) 
 
 
 def _prompts_of(workload: Workload, index: int) -> list[dict[str, Any]]:
-    rows = 0
+    row = None
     for row in read_rows(workload.batches(), workload.prompt_columns):
         if row.index == index:
             break
-        rows += 1
     else:
+        rows = row.index + 1 if row else 0
         raise JobError(f"--show: there is no row {index}; the input has {rows:,} rows, counted from 0")
     drafts = list(draft_requests(workload, [row]))
     records = [record for batch in plan_batches(workload, drafts) for record in batch]

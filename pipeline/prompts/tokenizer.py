@@ -73,4 +73,5 @@ class Tokenizer:
         for added in definition["added_tokens"]:
             added["content"] = aliases.get(added["content"], added["content"])
         twin = tokenizers.Tokenizer.from_str(json.dumps(definition))
-        return twin, aliases, {twin.token_to_id(added["content"]): added["id"] for added in definition["added_tokens"]}
+        true_ids = {added["content"]: added["id"] for added in definition["added_tokens"]}
+        return twin, aliases, {id: true_ids[token.content] for id, token in twin.get_added_tokens_decoder().items()}

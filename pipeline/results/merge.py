@@ -82,7 +82,8 @@ def _entries_by_row(rounds: Sequence[Round]) -> Iterator[list[Entry]]:
 
 
 def _with_shares(planned: Round, shares: pl.DataFrame) -> Iterator[Entry]:
-    for entry, (entry.shared_tokens, entry.amortized_tokens) in zip(planned.entries(), shares.iter_rows(), strict=True):
+    for entry, share in zip(planned.entries(), shares.iter_rows(), strict=True):
+        entry.shared_tokens, entry.amortized_tokens = share
         yield entry
 
 

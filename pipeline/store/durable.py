@@ -4,8 +4,9 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from io import BufferedWriter
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from prefixflow.pipeline.errors import JobError
 
@@ -14,7 +15,7 @@ FORMAT_VERSION = 1
 
 
 @contextmanager
-def durable(path: Path) -> Iterator[BinaryIO]:
+def durable(path: Path) -> Iterator[BufferedWriter]:
     """A file that appears at `path` whole and synced, or not at all."""
     partial = path.with_name(f".{path.name}.partial")
     try:

@@ -57,8 +57,8 @@ def describe(value: object) -> str:
     return kinds.get(type(value), f"a {type(value).__name__}")
 
 
-def read_rows(batches: Iterable[pa.RecordBatch], columns: Sequence[str], first: int = 0) -> Iterator[Row]:
-    index = first
+def read_rows(batches: Iterable[pa.RecordBatch], columns: Sequence[str]) -> Iterator[Row]:
+    index = 0
     for batch in batches:
         for file, line, fault, *cells in zip(*(_values(batch[n]) for n in (FILE, LINE, FAULT, *columns)), strict=True):
             place = f"row {index}" + (f" ({file}, line {line})" if line else "")

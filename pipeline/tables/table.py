@@ -145,7 +145,8 @@ def _plain(kind: pa.DataType) -> pa.DataType:
 def _conform(batch: pa.RecordBatch, field: "pa.Field[Any]") -> "pa.Array[Any]":
     if field.name not in batch.schema.names:
         return pa.nulls(len(batch), field.type)
-    return batch.column(field.name).cast(field.type)
+    conformed: pa.Array[Any] = batch.column(field.name).cast(field.type)
+    return conformed
 
 
 @contextmanager

@@ -29,7 +29,7 @@ class TemplatedTask:
         self._system = None if job.system is None else Template(job.system, "system")
         self._prompt = Template(task.prompt, f"tasks.{name}.prompt")
         overrides = {"max_tokens": options.max_tokens} if options.max_tokens else {}
-        self._decoding = Decoding(**job.given() | task.given() | overrides)
+        self._decoding = Decoding.model_validate(job.given() | task.given() | overrides)
 
         # A column wins over a built-in name.
         self._template_columns = [
