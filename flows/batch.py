@@ -1,0 +1,119 @@
+"""The flow that runs one job, with a task for each shard."""
+
+import datetime
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from prefect import Flow, State, get_client, task
+from prefect.cache_policies import NO_CACHE
+from prefect.context import FlowRunContext
+
+from prefixflow.flows.artifact import publish_summary
+from prefixflow.flows.failures import FailedRowsError, fail_after_crash, failed_state, result_of
+from prefixflow.flows.server import has_server, inside_prefect, temporary_server
+from prefixflow.pipeline import Job, RunError, RunResult
+from prefixflow.pipeline.options import Options
+from prefixflow.pipeline.run import Run
+
+# A run that was opened before its flow began. It cannot travel as a parameter, since Prefect stores those.
+_head_start: ContextVar[Run | None] = ContextVar("head_start", default=None)
+
+
+class BatchFlow(Flow[..., Any]):
+    """A flow that brings its own server when there is none, and stores only paths and numbers as parameters."""
+
+    def __call__(  # type: ignore[override]
+        self, job: Job | str | Path, *, return_state: bool = False, wait_for: Any = None, **options: Any
+    ) -> Any:
+        call = partial(self._run_to_state, job, options, wait_for)
+        # An enclosing flow would store the error that it is given, so it gets the bare one.
+        return call() if return_state else result_of(call, full_error=not inside_prefect())
+
+    def _run_to_state(self, job: Job | str | Path, options: dict[str, Any], wait_for: Any) -> Any:
+        with ExitStack() as stack:
+            if not has_server():
+                # Opened first, so that a wrong job starts no server and the weights load while it starts.
+                run = stack.enter_context(Run(job, Options.of(**options)))
+                stack.enter_context(temporary_server(meanwhile=run.prepare))
+                stack.callback(_head_start.reset, _head_start.set(run))
+            try:
+                return super().__call__(job, return_state=True, wait_for=wait_for, **options)
+            except Exception as error:  # The job's own failures come back as states, so this one is Prefect's.
+                raise RunError(
+                    f"Prefect could not track the run ({error}). Check its server, or pass --no-prefect."
+                ) from error
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        options = {name: _storable(value) for name, value in parameters.get("options", {}).items()}
+        return {"job": _storable(parameters.get("job")), "options": options}
+
+    def with_options(self, **settings: Any) -> "BatchFlow":
+        changed = super().with_options(**settings)
+        # Prefect builds the copy as a plain Flow, which would store a whole Job or table as a parameter.
+        copy = BatchFlow(changed.fn)
+        vars(copy).update(vars(changed))
+        return copy
+
+
+def run_batch(job: Job | str | Path, **options: Any) -> RunResult | State[Any]:
+    """Run a prefixflow job: a job file, a request table or a Job, with the options of `prefixflow run`."""
+    context = FlowRunContext.get()
+    assert context is not None and context.flow_run is not None
+    try:
+        with _open_run(job, options) as run:
+            if not (context.flow and context.flow.flow_run_name):
+                with get_client(sync_client=True) as client:
+                    client.set_flow_run_name(context.flow_run.id, run.folder.name)
+            _answer_shards(run)
+            result = run.finish()
+        publish_summary(run.name, result)
+        return result if result.ok else failed_state(FailedRowsError(result))
+    except Exception as error:
+        return failed_state(error)
+
+
+@contextmanager
+def _open_run(job: Job | str | Path, options: dict[str, Any]) -> Iterator[Run]:
+    if (run := _head_start.get()) is not None:
+        yield run
+    else:
+        with Run(job, Options.of(**options)) as run:
+            yield run
+
+
+def _answer_shards(run: Run) -> None:
+    @task(name="shard", task_run_name="round {round_index} shard {shard}", cache_policy=NO_CACHE, persist_result=False)
+    def answer(round_index: int, shard: int) -> State[Any] | None:
+        try:
+            run.answer(round_index, shard)
+        except Exception as error:
+            return failed_state(error)
+        return None
+
+    answer_to_state: Callable[[int, int], Any] = partial(answer, return_state=True)
+    for current in run.rounds():
+        for shard in current.pending:
+            result_of(partial(answer_to_state, current.index, shard))
+
+
+def _storable(value: object) -> object:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, os.PathLike | datetime.date):
+        return str(value)
+    return f"<{type(value).__name__}>"
+
+
+batch_flow: Flow[..., RunResult] = BatchFlow(
+    run_batch,
+    name="prefixflow",
+    persist_result=False,
+    # Prefect logs the parameters that it rejects. `Options` and `Run` check them instead.
+    validate_parameters=False,
+    on_crashed=[fail_after_crash],
+)
