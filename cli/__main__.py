@@ -1,0 +1,3 @@
+from prefixflow.cli import main
+
+main()

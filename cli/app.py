@@ -1,0 +1,40 @@
+"""The list of commands."""
+
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from prefixflow.cli.plan import plan
+from prefixflow.cli.run import run
+from prefixflow.cli.terminal import set_up_streams
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command()(run)
+app.command()(plan)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"prefixflow {metadata.version('prefixflow')}")
+        raise typer.Exit
+
+
+@app.callback()
+def prefixflow(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Batch LLM inference over tables that pays for each shared token once."""
+
+
+def main() -> None:
+    set_up_streams()
+    app(prog_name="prefixflow")

@@ -1,0 +1,59 @@
+"""From a failure or a signal to one message and an exit status."""
+
+import logging
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from types import FrameType
+
+import typer
+
+logger = logging.getLogger(__name__)
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Status(IntEnum):
+    RUN_FAILED = 1
+    WRONG_JOB = 2
+    TOO_MANY_FAILED_ROWS = 3
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    from prefixflow.pipeline import JobError, RunError
+
+    try:
+        yield
+    except (JobError, RunError) as error:
+        logger.error("%s", error)
+        raise typer.Exit(Status.WRONG_JOB if isinstance(error, JobError) else Status.RUN_FAILED) from None
+
+
+@contextmanager
+def exit_on_signal(advice: str = "") -> Iterator[None]:
+    """Unwind on Ctrl-C or SIGTERM, so that locks and child processes are released, then exit with 128+N."""
+    received: signal.Signals | None = None
+
+    def unwind(number: int, frame: FrameType | None) -> None:
+        nonlocal received
+        received = signal.Signals(number)
+        for stop in STOP_SIGNALS:
+            signal.signal(stop, signal.SIG_DFL)  # A second signal does not wait for the unwinding.
+        raise KeyboardInterrupt
+
+    previous = {stop: signal.signal(stop, unwind) for stop in STOP_SIGNALS}
+    try:
+        yield
+    except BaseException as error:
+        # A library may turn the interrupt into an error of its own, above all while it is being imported.
+        if received is None and not isinstance(error, KeyboardInterrupt):
+            raise
+        received = received or signal.SIGINT
+        logger.error("%s", f"Stopped by {received.name}. {advice}".strip())
+        raise typer.Exit(128 + received) from None
+    finally:
+        if received is None:
+            for stop, handler in previous.items():
+                signal.signal(stop, handler)

@@ -1,0 +1,43 @@
+"""The arguments that commands share. The pipeline checks their values, for the command and for Python alike."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+JobPath = Annotated[
+    Path, Argument(metavar="JOB", help="A YAML job file, or a table with a prompt or messages column.", readable=False)
+]
+Output = Annotated[
+    str | None, Option("-o", "--output", metavar="DIR", help="The run folder. Default: runs/<job name>-<fingerprint>.")
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that is in the run folder.")]
+Model = Annotated[str | None, Option(metavar="NAME", help="A hub name or a folder, in place of the job's model.")]
+Input = Annotated[str | None, Option(metavar="PATH", help="A file, folder or glob, in place of the job's input.")]
+Limit = Annotated[int | None, Option(metavar="N", help="Use only the first N rows.")]
+MaxTokens = Annotated[int | None, Option(metavar="N", help="The most tokens in an answer.")]
+Raw = Annotated[bool, Option("--raw", help="Send a table's prompt column as written, with no chat template.")]
+Date = Annotated[
+    str | None, Option(metavar="DAY", help="The date that templates see, such as 2026-01-31. Default: today.")
+]
+Cache = Annotated[
+    str | None,
+    Option(metavar="off|prefix", help="prefix computes each shared token once; off reuses nothing. Default: prefix."),
+]
+Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+Dtype = Annotated[
+    str | None,
+    Option(metavar="NAME", help="float32, bfloat16 or float16. Default: float32 on a CPU, bfloat16 on a GPU."),
+]
+KvMemory = Annotated[
+    str | None, Option(metavar="SIZE", help="The KV pool's size, such as 512MB. Default: sized from free memory.")
+]
+ShardRows = Annotated[int | None, Option(metavar="N", help="Requests in a shard. Default: sized from the work.")]
+MaxFailed = Annotated[
+    str | None, Option(metavar="N|P%", help="How many rows may fail before the exit status is 3. Default: 0.")
+]
+
+
+def given(**options: object) -> dict[str, Any]:
+    """The options that the user gave, so that defaults live in the pipeline alone."""
+    return {name: value for name, value in options.items() if value is not None and value is not False}

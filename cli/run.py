@@ -1,0 +1,75 @@
+"""`prefixflow run`."""
+
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from prefixflow.cli import options
+from prefixflow.cli.exits import Status, exit_on_error, exit_on_signal
+
+if TYPE_CHECKING:
+    from prefixflow.pipeline import RunResult
+
+logger = logging.getLogger(__name__)
+
+
+def run(
+    job: options.JobPath,
+    output: options.Output = None,
+    overwrite: options.Overwrite = False,
+    model: options.Model = None,
+    input: options.Input = None,
+    limit: options.Limit = None,
+    max_tokens: options.MaxTokens = None,
+    raw: options.Raw = False,
+    date: options.Date = None,
+    cache: options.Cache = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    kv_memory: options.KvMemory = None,
+    shard_rows: options.ShardRows = None,
+    max_failed: options.MaxFailed = None,
+    no_prefect: Annotated[bool, typer.Option("--no-prefect", help="Run without a Prefect flow or server.")] = False,
+) -> None:
+    """Run a job as a Prefect flow. The same command again resumes it."""
+    given = options.given(
+        output=output,
+        overwrite=overwrite,
+        model=model,
+        input=input,
+        limit=limit,
+        max_tokens=max_tokens,
+        raw=raw,
+        date=date,
+        cache=cache,
+        device=device,
+        dtype=dtype,
+        kv_memory=kv_memory,
+        shard_rows=shard_rows,
+        max_failed=max_failed,
+    )
+    again = "the same command without --overwrite" if overwrite else "the same command again"
+    with exit_on_signal(f"Finished shards are kept: run {again} to resume."), exit_on_error():
+        from prefixflow.cli.outcome import print_outcome
+        from prefixflow.pipeline import run_job
+
+        result = run_job(job, **given) if no_prefect else _run_flow(job, given)
+        print_outcome(result)
+    if not result.ok:
+        logger.error("%s", "{failed_rows:,} of {rows:,} rows failed, more than --max-failed.".format(**result.summary))
+        raise typer.Exit(Status.TOO_MANY_FAILED_ROWS)
+
+
+def _run_flow(job: Path, given: dict[str, Any]) -> "RunResult":
+    # Prefect's line for each state would break up the progress bar. Its server still gets them.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    from prefixflow.flows import FailedRowsError, batch_flow
+
+    try:
+        result: RunResult = batch_flow(job, **given)
+    except FailedRowsError as error:
+        result = error.result
+    return result

@@ -1,0 +1,27 @@
+import json
+import subprocess
+import sys
+
+from prefixflow.pipeline import plan_job
+
+
+def test_json_is_the_plan_alone_and_needs_no_prefect(request_table, tiny_model):
+    table = request_table("Name a color.", "Name a city.")
+    arguments = ["plan", table, "--model", tiny_model, "--json", "--show", "1"]
+    command = [sys.executable, "-X", "importtime", "-m", "prefixflow.cli", *arguments]
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(finished.stdout) == plan_job(table, model=str(tiny_model), show=1).to_dict()
+    assert "prefect" not in {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+
+
+def test_show_prints_the_prompt_line_for_line(prefixflow, request_table, tiny_model):
+    long_line = "word " * 40
+    table = request_table(f"{long_line}\n[/b]\t\x1b[2J", None)
+    status, out, _ = prefixflow("plan", table, "--model", tiny_model, "--show", 0)
+    assert status == 0
+    assert f"<|im_start|>user\n{long_line}\n[/b]\t\\x1b[2J<|im_end|>" in out
+    assert "1 will fail" in out
+
+
+def test_a_row_past_the_end_exits_2(prefixflow, request_table, tiny_model):
+    assert prefixflow("plan", request_table("One."), "--model", tiny_model, "--show", 1).status == 2

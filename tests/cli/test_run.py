@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+from prefixflow.pipeline import RunError
+from prefixflow.pipeline.run import Run
+
+HOSTILE = "[/bold] :smile: \x1b[2J\x9b0m\u202e"
+SHOWN = r"[/bold] :smile: \x1b[2J\x9b0m\u202e"
+
+
+@pytest.fixture
+def run(prefixflow, tiny_model):
+    return lambda job, *options: prefixflow("run", job, "--model", tiny_model, "--no-prefect", "-o", "out", *options)
+
+
+def test_a_run_ends_with_its_first_rows_its_savings_and_its_path(run, request_table, tmp_path):
+    table = request_table(*(f"Say the number {number}." for number in range(5)))
+    status, out, _ = run(table)
+    summary = json.loads((tmp_path / "out" / "summary.json").read_text())
+    assert status == 0
+    assert "Row 2" in out and "Row 3" not in out
+    assert ["saved", f"{summary['cached_tokens']:,}"] in [line.split()[:2] for line in out.splitlines()]
+    assert out.endswith("results.parquet\n")
+    assert "already finished" in run(table).out
+
+
+def test_failed_rows_exit_3_unless_they_are_allowed(run, request_table):
+    table = request_table("One.", None, "Three.")
+    status, out, err = run(table)
+    assert status == 3
+    assert "Failed rows" in out and "1 of 3 rows failed" in err
+    assert run(table, "--max-failed", "50%").status == 0
+
+
+def test_a_failed_run_exits_1(run, request_table, monkeypatch):
+    def fail(*_):
+        raise RunError("The disk is full.")
+
+    monkeypatch.setattr(Run, "answer", fail)
+    status, out, err = run(request_table("One."))
+    assert (status, out) == (1, "")
+    assert err.endswith("error: The disk is full.\n")
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        ("--kv-memory", "plenty"),
+        ("--cache", "sometimes"),
+        ("--date", "soon"),
+        ("--limit", "few"),
+        ("--max-failed", "200x"),
+        ("--dtype", "float3"),
+        ("--device", "abacus"),
+    ],
+    ids=" ".join,
+)
+def test_a_wrong_option_exits_2_and_is_named(run, request_table, mistake):
+    status, out, err = run(request_table("One."), *mistake)
+    assert (status, out) == (2, "")
+    assert mistake[0].lstrip("-") in err.replace("_", "-")
+
+
+def test_a_users_text_is_never_markup_or_a_terminal_escape(run, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"text": HOSTILE}))
+    (tmp_path / "job.yaml").write_text("input: rows.jsonl\nkeep: [text]\ntasks: {echo: {prompt: Hi, max_tokens: 1}}")
+    assert SHOWN in run("job.yaml").out
+
+    status, _, err = run(f"{HOSTILE}.yaml")
+    assert status == 2
+    assert "\x1b" not in err and "[/bold]" in err
