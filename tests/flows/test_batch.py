@@ -1,0 +1,92 @@
+import socket
+import subprocess
+
+import polars as pl
+import pytest
+from prefect import flow
+from prefect.settings import temporary_settings
+
+from prefixflow.flows import FailedRowsError, batch_flow
+from prefixflow.pipeline import Job, JobError, RunError
+from prefixflow.pipeline.run import Run
+
+PRIVATE = "zanzibar-merger"
+
+
+def test_a_run_has_a_task_for_each_shard_and_a_summary_artifact(configured, write_job, tmp_path):
+    job = write_job([f"Note {number} on the {PRIVATE}." for number in range(12)])
+    result = batch_flow(job, output=tmp_path / "shards", shard_rows=4)
+
+    flow_run = configured.flow_run("shards")
+    assert flow_run.state.is_completed() and result.results.height == 12
+    assert flow_run.parameters == {"job": str(job), "options": {"output": str(tmp_path / "shards"), "shard_rows": 4}}
+    tasks = configured.task_runs(flow_run, 3)
+    assert 3 <= len(tasks) <= 6 and all(task.state.is_completed() for task in tasks)
+    [artifact] = [found for found in configured.client.read_artifacts() if found.flow_run_id == flow_run.id]
+    assert f"| `cached_tokens` | {result.summary['cached_tokens']:,} |" in artifact.data
+    assert PRIVATE.encode() not in configured.stored_bytes()
+
+
+def test_too_many_failed_rows_fail_the_flow(configured, write_job, tmp_path):
+    with pytest.raises(FailedRowsError, match="1 of 2 rows failed") as failure:
+        batch_flow(write_job(["A note.", None]), output=tmp_path / "failed-rows")
+    assert failure.value.result.results["status"].to_list() == ["ok", "error"]
+    assert configured.flow_run("failed-rows").state.is_failed()
+
+
+def test_a_subflow_on_a_table_in_memory_sends_prefect_none_of_its_text(configured, tiny_model, tmp_path):
+    job = Job(model=str(tiny_model), system=PRIVATE, tasks={"reply": {"prompt": "{{ text }}", "max_tokens": 2}})
+    table = pl.DataFrame({"text": [PRIVATE, None]})
+
+    @flow(flow_run_name="team")
+    def team() -> int:
+        named = batch_flow.with_options(flow_run_name="in-memory")
+        return named(job, input=table, output=tmp_path / "out", max_failed=1).results.height
+
+    assert team() == 2
+    assert configured.flow_run("in-memory").parent_task_run_id is not None
+    assert configured.flow_run("in-memory").state.is_completed()
+    assert PRIVATE.encode() not in configured.stored_bytes()
+
+
+def test_an_error_that_quotes_a_row_reaches_the_user_and_not_prefect(
+    configured, write_job, tmp_path, monkeypatch, caplog
+):
+    def fail(*_):
+        raise ValueError(PRIVATE)
+
+    monkeypatch.setattr(Run, "answer", fail)
+    job = write_job(["A note."])
+    with pytest.raises(ValueError, match=PRIVATE):
+        batch_flow(job, output=tmp_path / "direct")
+    with pytest.raises(RunError, match="ValueError"):
+        flow(lambda: batch_flow(job, output=tmp_path / "nested"), name="team")()
+
+    assert PRIVATE in caplog.text
+    for name in ("direct", "nested"):
+        flow_run = configured.flow_run(name)
+        assert flow_run.state.is_failed() and configured.task_runs(flow_run, 1)[0].state.is_failed()
+    stored = configured.stored_bytes()
+    assert b"ValueError" in stored and PRIVATE.encode() not in stored
+
+
+def test_a_wrong_job_is_a_failed_run_on_the_users_server(configured, tmp_path):
+    with pytest.raises(JobError, match=r"missing\.yaml"):
+        batch_flow.with_options(flow_run_name="wrong")(tmp_path / "missing.yaml")
+    assert configured.flow_run("wrong").state.is_failed()
+
+
+def test_a_wrong_job_starts_no_server(write_job, tmp_path, monkeypatch):
+    job = write_job(["A note."])
+    job.write_text(job.read_text().replace("What is it about?", "{{ no_such_column }}"))
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("started a process"))
+    with pytest.raises(JobError, match="no_such_column"):
+        batch_flow(job, output=tmp_path / "out")
+
+
+def test_a_server_that_is_down_is_named(write_job, tmp_path):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unheard.getsockname()[1]}/api"
+        with temporary_settings({"api.url": url}), pytest.raises(RunError, match=url):
+            batch_flow(write_job(["A note."]), output=tmp_path / "out")
