@@ -1,9 +1,10 @@
 """A job: the keys of a job file, and the same in Python."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, PrivateAttr, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, PrivateAttr, ValidationError, field_validator, model_validator
 
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.sampling import SamplingSettings, as_list
@@ -11,6 +12,7 @@ from prefixflow.pipeline.job.yaml_file import read_yaml
 from prefixflow.pipeline.validation import Settings, explain
 
 Layout = Literal["task_first", "document_first"]
+_NOT_TEMPLATE_VARIABLES = {"conversation", "messages", "tokenize", "tools"}
 
 
 def _path_as_text(value: Any) -> Any:
@@ -82,7 +84,7 @@ class Job(SamplingSettings):
 
     _file: Path | None = PrivateAttr(None)
 
-    def __init__(self, **keys: Any) -> None:
+    def __init__(self, /, **keys: Any) -> None:
         try:
             super().__init__(**keys)
         except ValidationError as error:
@@ -117,6 +119,22 @@ class Job(SamplingSettings):
     @property
     def chosen_layout(self) -> Layout:
         return self.layout or ("document_first" if self.document and len(self.tasks) > 1 else "task_first")
+
+    @field_validator("chat_template_options")
+    @classmethod
+    def _only_variables(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if taken := sorted(options.keys() & _NOT_TEMPLATE_VARIABLES):
+            raise ValueError(f"'{taken[0]}' is set by the job itself, and cannot be given here")
+        return options
+
+    @model_validator(mode="after")
+    def _text_is_valid(self) -> Self:
+        for key, value in self.model_dump(exclude={"input", "model", "context"}).items():
+            try:
+                json.dumps(value, ensure_ascii=False, default=str).encode()
+            except UnicodeEncodeError:
+                raise ValueError(f"{key}: the text has a surrogate escape; write the character itself") from None
+        return self
 
     @model_validator(mode="after")
     def _layout_keys_need_tasks(self) -> Self:

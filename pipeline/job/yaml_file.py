@@ -1,5 +1,6 @@
 """Reads a job file's YAML the way its author meant it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,26 +9,31 @@ import yaml
 from prefixflow.pipeline.errors import JobError
 
 _TAG = "tag:yaml.org,2002:"
-_TEXT_KEYS = {"prompt", "system", "stop", "user", "assistant", "id", "keep", "document", "revision", "model"}
+_TEXT_KEYS = {
+    *("prompt", "system", "stop", "user", "assistant"),
+    *("id", "keep", "document", "messages"),
+    *("model", "revision", "input", "context"),
+}
 """Keys whose values are text even when they look like `1.10`, `007` or `true`."""
 _FREE_FORM_KEYS = {"tools", "chat_template_options"}
+_UNQUOTED_TEMPLATE = re.compile(rb"^[ -]*\w+: +\{[{%]", re.MULTILINE)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             loader = yaml.SafeLoader(file)
-            node = loader.get_single_node()
-            if not isinstance(node, yaml.MappingNode):
-                raise JobError(f"{path}: a job file is a list of 'key: value' lines, starting with model and input")
-            _keep_text(node, is_text=False, free_form=False, seen=set())
-            keys: dict[str, Any] = loader.construct_document(node)
-            return keys
+            if isinstance(node := loader.get_single_node(), yaml.MappingNode):
+                _keep_text(node, is_text=False, free_form=False, seen=set())
+                keys: dict[str, Any] = loader.construct_document(node)
+                return keys
     except OSError as error:
         raise JobError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        hint = "\nA value that starts with {{ needs quotes around it." if "unhashable key" in str(error) else ""
+    except (yaml.YAMLError, ValueError) as error:
+        unquoted = _UNQUOTED_TEMPLATE.search(path.read_bytes())
+        hint = "\nA value that starts with {{ or {% needs quotes around it." if unquoted else ""
         raise JobError(f"{path} is not valid YAML: {error}{hint}") from None
+    raise JobError(f"{path}: a job file is a list of 'key: value' lines, starting with model and input")
 
 
 def _keep_text(node: yaml.Node, is_text: bool, free_form: bool, seen: set[int]) -> None:
