@@ -1,7 +1,9 @@
 """Turns a conversation into the text that the model was trained on."""
 
 import datetime
+import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from prefixflow.pipeline.errors import RowError
@@ -13,6 +15,7 @@ from prefixflow.pipeline.prompts.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
+_CLOCK_CALL = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 _QUESTION = {"role": "user", "content": "?"}
 _PROBE = "probe_tool"
 _PROBE_TOOL = {
@@ -54,15 +57,18 @@ class ChatFormat:
             messages = [_with_calls_as_text(message) for message in messages]
         if not self.raw:
             messages, tools = self.tokenizer.escape([list(messages), list(tools)])
-        if not self.has_template:
-            return _plain_text(messages)
         try:
-            return self._apply(messages, tools)
+            text = self._apply(messages, tools) if self.has_template else _plain_text(messages)
+            text.encode()  # A tool call's JSON or a template can spell what no column holds.
+            return text
+        except UnicodeEncodeError:
+            raise RowError("invalid_text", "the prompt is not valid text: it has a lone surrogate") from None
         except Exception as error:  # A template is a small program, and can fail like any other.
             raise RowError("chat_template_error", f"the model's chat template refuses the prompt: {error}") from None
 
     def _apply(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
-        options: dict[str, Any] = {"add_generation_prompt": True, "strftime_now": self.date.strftime, **self._options}
+        template = _with_date(self._source.get_chat_template(tools=list(tools) or None), self.date)
+        options: dict[str, Any] = {"add_generation_prompt": True, "chat_template": template, **self._options}
         return str(self._source.apply_chat_template(list(messages), list(tools) or None, tokenize=False, **options))
 
     def _probe(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
@@ -70,6 +76,12 @@ class ChatFormat:
             return self._apply(messages, tools) if self.has_template else ""
         except Exception:  # Refusing is one way of not supporting it.
             return ""
+
+
+@lru_cache(maxsize=8)
+def _with_date(template: str, date: datetime.date) -> str:
+    """The date is written into the template, because transformers passes a template data but no functions."""
+    return _CLOCK_CALL.sub(lambda call: f"({date.strftime(call[1])})", template)
 
 
 def _with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
