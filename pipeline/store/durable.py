@@ -8,6 +8,9 @@ from io import BufferedWriter
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from prefixflow.pipeline.errors import JobError
 
 FORMAT_VERSION = 1
@@ -26,6 +29,15 @@ def durable(path: Path) -> Iterator[BufferedWriter]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def is_whole_parquet(path: Path) -> bool:
+    """False if the file is missing, empty or cut off."""
+    try:
+        pq.read_metadata(path)
+    except (OSError, pa.ArrowException):
+        return False
+    return True
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> dict[str, Any]:

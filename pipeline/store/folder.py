@@ -1,6 +1,7 @@
 """The run folder: its layout, its lock, and whose run it holds."""
 
 import datetime
+import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -11,10 +12,11 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.store.durable import durable, read_json, write_json
+from prefixflow.pipeline.store.durable import durable, is_whole_parquet, read_json, write_json
 from prefixflow.pipeline.store.fingerprint import Fingerprint, differences
 
 _LOCK = ".lock"
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def now() -> str:
@@ -75,11 +77,11 @@ class RunFolder:
         return write_json(self._manifest, manifest)
 
     def has_results(self) -> bool:
-        return self.results.exists() and self.ledger.exists()
+        return is_whole_parquet(self.results) and is_whole_parquet(self.ledger)
 
     def keep_input(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
         """Copy the columns in use, so that a table replaced during the night cannot mix into the run."""
-        if self._input.exists() and self._input.stat().st_size:
+        if self._has_input():
             return
         self.work.mkdir(exist_ok=True)
         options = pa.ipc.IpcWriteOptions(compression="zstd")
@@ -93,6 +95,15 @@ class RunFolder:
 
     def drop_input(self) -> None:
         self._input.unlink()
+
+    def _has_input(self) -> bool:
+        """Arrow reads a stream that was cut between two batches as a shorter table, so its end marker is checked."""
+        try:
+            with self._input.open("rb") as file:
+                file.seek(-len(_END_OF_STREAM), os.SEEK_END)
+                return file.read() == _END_OF_STREAM
+        except OSError:
+            return False
 
     def _is_ours(self) -> bool:
         """Whether it is empty or has our lock file, which is the first thing that a run makes."""

@@ -17,7 +17,7 @@ from prefixflow.pipeline.planning.front_coding import read_requests, write_reque
 from prefixflow.pipeline.planning.planner import Planner
 from prefixflow.pipeline.planning.shards import SHARD_SECONDS, cut_shards
 from prefixflow.pipeline.records import Entry, Planned, from_batches, schema_of, to_table
-from prefixflow.pipeline.store.durable import durable, read_json, write_json
+from prefixflow.pipeline.store.durable import durable, is_whole_parquet, read_json, write_json
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.workload import Workload
 
@@ -53,7 +53,7 @@ class Round:
             return False
         self.rows, self.seconds, self.attempt, self.shards = (plan[k] for k in ("rows", "seconds", "attempt", "shards"))
         files = [self._refused, *map(self._requests_path, self.pending)]
-        return all(_footer(path) for path in files)
+        return all(map(is_whole_parquet, files))
 
     def plan(self, workload: Workload, rows: Iterable[Row], attempt: str) -> None:
         started = time.perf_counter()
@@ -76,7 +76,7 @@ class Round:
     @property
     def pending(self) -> list[int]:
         """The shards whose answers are not stored, or not readable."""
-        return [shard for shard in range(len(self.shards)) if not _footer(self._answers_path(shard))]
+        return [shard for shard in range(len(self.shards)) if not is_whole_parquet(self._answers_path(shard))]
 
     def requests(self, shard: int) -> list[Planned]:
         return list(read_requests(self._requests_path(shard)))
@@ -120,10 +120,3 @@ class Round:
 
     def _answers_path(self, shard: int) -> Path:
         return self._folder / f"answers-{shard:05}.parquet"
-
-
-def _footer(path: Path) -> pq.FileMetaData | None:
-    try:
-        return pq.read_metadata(path)
-    except (OSError, pa.ArrowException):
-        return None
