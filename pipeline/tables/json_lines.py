@@ -52,9 +52,7 @@ class JsonLinesSource:
         }
         for name in columns:
             kind, values = self.schema.field(name).type, [line.values.get(name) for line in lines]
-            if kind == pa.json_():
-                values = [None if value is None else _to_json(value) for value in values]
-            arrays[name] = pa.array(values, kind)
+            arrays[name] = json_array(values) if kind == pa.json_() else pa.array(values, kind)
         return pa.record_batch(arrays)
 
     def _lines(self) -> Iterator[_Line]:
@@ -62,6 +60,11 @@ class JsonLinesSource:
             for number, line in enumerate(file, 1):
                 if line.strip():
                     yield _Line(number, len(line), *_parse(line))
+
+
+def json_array(values: Sequence[Any]) -> "pa.Array[Any]":
+    array: pa.Array[Any] = pa.array([None if value is None else _to_json(value) for value in values], pa.json_())
+    return array
 
 
 def _parse(line: bytes) -> tuple[dict[str, Any], str | None]:

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from prefixflow.pipeline.errors import RowError
+from prefixflow.pipeline.tables.arrow import python_values
 from prefixflow.pipeline.tables.source import FAULT, LINE
 from prefixflow.pipeline.tables.table import FILE
 
@@ -60,26 +61,11 @@ def describe(value: object) -> str:
 def read_rows(batches: Iterable[pa.RecordBatch], columns: Sequence[str]) -> Iterator[Row]:
     index = 0
     for batch in batches:
-        for file, line, fault, *cells in zip(*(_values(batch[n]) for n in (FILE, LINE, FAULT, *columns)), strict=True):
+        values = [python_values(batch[name]) for name in (FILE, LINE, FAULT, *columns)]
+        for file, line, fault, *cells in zip(*values, strict=True):
             place = f"row {index}" + (f" ({file}, line {line})" if line else "")
             yield Row(index, place, dict(zip(columns, cells, strict=True)), fault)
             index += 1
-
-
-def _values(array: "pa.Array[Any]") -> list[Any]:
-    if array.type == pa.json_():
-        return [None if text is None else json.loads(text) for text in array.to_pylist()]
-    try:
-        return array.to_pylist()
-    except UnicodeDecodeError:  # Parquet does not check that its text is UTF-8.
-        return [_value(cell) for cell in array]
-
-
-def _value(cell: "pa.Scalar[Any]") -> Any:
-    try:
-        return cell.as_py()
-    except UnicodeDecodeError as error:
-        return error.object
 
 
 def _checked(value: Any) -> Any:

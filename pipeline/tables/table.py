@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +12,8 @@ import polars as pl
 import pyarrow as pa
 
 from prefixflow.pipeline.errors import JobError, suggestion
-from prefixflow.pipeline.tables.arrow import MemorySource, ParquetSource
-from prefixflow.pipeline.tables.json_lines import JsonLinesSource
+from prefixflow.pipeline.tables.arrow import MemorySource, ParquetSource, python_values
+from prefixflow.pipeline.tables.json_lines import JsonLinesSource, json_array
 from prefixflow.pipeline.tables.source import FAULT, LINE, Source
 
 FILE = "\0file"
@@ -37,11 +38,15 @@ class Table:
                     self._sources.append((path.name, _READERS[path.suffix.lower()](path)))
         else:
             self._sources.append(("", MemorySource(_to_arrow(given))))
-        self.schema = _unify(self._sources)
+        for file, source in self._sources:
+            for name, times in Counter(source.schema.names).items():
+                if times > 1:
+                    raise JobError(f"input: {file or 'the table'} has two columns named '{name}'")
+        self.names = list(dict.fromkeys(name for _, source in self._sources for name in source.schema.names))
 
     def require(self, column: str, named_by: str) -> str:
         """Returns the column's name. Raises `JobError` if there is no such column."""
-        names = self.schema.names
+        names = self.names
         # A file of no lines has no columns to check against.
         if names and column not in names:
             raise JobError(
@@ -52,7 +57,7 @@ class Table:
 
     def schema_of(self, columns: Sequence[str]) -> pa.Schema:
         """The schema of `batches(columns)`."""
-        kinds = [self.schema.field(name).type if name in self.schema.names else pa.null() for name in columns]
+        kinds = [_common_type(self._sources, column) for column in columns]
         places: list[tuple[str, pa.DataType]] = [(FILE, pa.string()), (LINE, pa.int64()), (FAULT, pa.string())]
         return pa.schema([*zip(columns, kinds, strict=True), *places])
 
@@ -77,9 +82,10 @@ class Table:
             with _reading(str(path)), path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         if not self.paths:
+            digest.update(ascii(columns).encode())
             # By value: equal tables can be cut into chunks and buffers in different ways.
             for batch in self.batches(columns):
-                for row in batch.to_pylist():
+                for row in zip(*map(python_values, batch.columns), strict=True):
                     digest.update(ascii(row).encode())
         return digest.hexdigest()
 
@@ -121,20 +127,25 @@ def _to_arrow(given: Any) -> pa.Table:
         raise JobError(f"input: expected a path or a Polars, Arrow or pandas table, got a {kind}: {error}") from None
 
 
-def _unify(sources: list[tuple[str, Source]]) -> pa.Schema:
-    kinds: dict[str, pa.DataType] = {}
+def _common_type(sources: list[tuple[str, Source]], column: str) -> pa.DataType:
+    """A type that holds the column of every file. Text beside numbers is kept as JSON, as it is within one file."""
+    known: pa.DataType = pa.null()
     for file, source in sources:
-        for field in source.schema:
-            if source.schema.names.count(field.name) > 1:
-                raise JobError(f"input: {file or 'the table'} has two columns named '{field.name}'")
-            if (known := kinds.setdefault(field.name, field.type)) == field.type:
-                continue
-            pair = [pa.schema([("", _plain(kind))]) for kind in (known, field.type)]
-            try:
-                kinds[field.name] = pa.unify_schemas(pair, promote_options="permissive").field(0).type
-            except pa.ArrowException:
-                raise JobError(f"input: column '{field.name}' is {field.type} in {file}, but {known} before") from None
-    return pa.schema(list(kinds.items()))
+        if column not in source.schema.names or (kind := source.schema.field(column).type) in (known, pa.null()):
+            continue
+        pair = [pa.schema([("", _plain(each))]) for each in (known, kind)]
+        try:
+            known = kind if known == pa.null() else pa.unify_schemas(pair, promote_options="permissive").field(0).type
+        except pa.ArrowException:
+            if not (_fits_json(_plain(known)) and _fits_json(_plain(kind))):
+                raise JobError(f"input: column '{column}' is {kind} in {file}, but {known} before") from None
+            known = pa.json_()
+    return known
+
+
+def _fits_json(kind: pa.DataType) -> bool:
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    return is_number or kind in (pa.string(), pa.large_string(), pa.bool_(), pa.json_())
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
@@ -143,9 +154,13 @@ def _plain(kind: pa.DataType) -> pa.DataType:
 
 
 def _conform(batch: pa.RecordBatch, field: "pa.Field[Any]") -> "pa.Array[Any]":
+    conformed: pa.Array[Any]
     if field.name not in batch.schema.names:
-        return pa.nulls(len(batch), field.type)
-    conformed: pa.Array[Any] = batch.column(field.name).cast(field.type)
+        conformed = pa.nulls(len(batch), field.type)
+    elif field.type == pa.json_() and batch[field.name].type != pa.json_():
+        conformed = json_array(python_values(batch[field.name]))
+    else:
+        conformed = batch[field.name].cast(field.type)
     return conformed
 
 

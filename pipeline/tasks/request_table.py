@@ -24,7 +24,7 @@ class RequestTableTask:
     name = "output"
 
     def __init__(self, job: Job, options: Options, table: Table) -> None:
-        names = table.schema.names
+        names = table.names
         if names and "prompt" not in names and ("messages" not in names or options.raw):
             wanted = "--raw needs a 'prompt' column" if options.raw else "a request table needs 'prompt' or 'messages'"
             raise JobError(f"{wanted}, but the columns are: {', '.join(names)}. A job file can make prompts of them.")

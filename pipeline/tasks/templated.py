@@ -36,7 +36,7 @@ class TemplatedTask:
             table.require(variable, template.place)
             for template in filter(None, (self._system, self._prompt))
             for variable in template.names
-            if variable != "date" or variable in table.schema.names
+            if variable != "date" or variable in table.names
         ]
         whole = [table.require(column, key) for key in ("document", "messages") if (column := getattr(job, key))]
         self.columns = self._template_columns + whole
