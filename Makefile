@@ -6,7 +6,7 @@ LINKS := $(addprefix build/links/prefixflow/,cli flows pipeline engine)
 .PHONY: demo test lint setup
 
 demo: setup
-	$(BIN)/prefixflow run sample_jobs/policy_questions/job.yaml
+	$(BIN)/prefixflow run sample_jobs/ticket_labels/job.yaml
 
 test: lint
 	$(BIN)/pytest

@@ -1,5 +1,6 @@
 """What a run prints when it ends: its first results, what was saved, and where the results are."""
 
+import json
 from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
@@ -12,11 +13,14 @@ from prefixflow.cli.terminal import print_errors, print_figures, print_table, pr
 from prefixflow.pipeline import RunResult
 
 FIRST_ROWS = 3
+CONFUSIONS = 5
 
 
 def print_outcome(result: RunResult) -> None:
     _print_first_rows(result.results_path)
     print_errors(result.summary["errors"])
+    for task, metrics in result.summary["metrics"].items():
+        _print_quality(task, metrics)
     _print_savings(result.summary)
     if result.already_finished:
         print_text("This run had already finished. Pass --overwrite to run it again.")
@@ -28,11 +32,32 @@ def _print_first_rows(path: Path) -> None:
         # The id, the kept columns and the answers lie between the row number and the status.
         names = [*takewhile(lambda name: name != "status", row), "error"]
         cells = [
-            (name, shorten(str(row[name])))
+            (name, shorten(_shown(row[name])))
             for name in names
             if name not in ("run_id", "row") and not name.endswith("_finish_reason") and row[name] is not None
         ]
         print_table(f"Row {row['row']}", cells, [Column(style="cyan", overflow="fold"), Column(overflow="fold")])
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
+
+
+def _print_quality(task: str, metrics: Mapping[str, Any]) -> None:
+    if "rows" not in metrics:  # A request table that mixes kinds of answer has metrics for each.
+        for kind, own in metrics.items():
+            _print_quality(f"{task} ({kind})", own)
+        return
+    figures = [(name, f"{value:.1%}", "") for name, value in metrics.items() if isinstance(value, float)]
+    figures += [(f"  {field}", f"{value:.1%}", "") for field, value in metrics.get("fields", {}).items()]
+    print_figures(f"Quality of {task}, on {metrics['rows']:,} rows", figures)
+    if confusions := metrics.get("confusions", [])[:CONFUSIONS]:
+        rows = [(shorten(c["expected"]), shorten(c["answer"] or "(failed)"), f"{c['rows']:,}") for c in confusions]
+        print_table(
+            "Commonest confusions", rows, [Column("expected"), Column("answer"), Column("rows", justify="right")]
+        )
 
 
 def _print_savings(summary: Mapping[str, Any]) -> None:

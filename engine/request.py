@@ -33,6 +33,8 @@ class Completion:
     """The answer, its end token included."""
     finish_reason: str | None = None
     """`stop` or `length`; None after an error."""
+    label_logprobs: dict[int, float] = field(default_factory=dict)
+    """For a classification: the labels that were scored in full, by their index, best first."""
     error: RequestError | None = None
     computed_tokens: int = 0
     """Prompt tokens run through the model for this request."""
@@ -58,11 +60,18 @@ class Generation:
         self._decoding = request.decoder.decode(request.prompt)
 
     def start(self) -> Sequence[Feed]:
-        return next(self._decoding)
+        """The decoder's first feeds. If it fails at once, the failure comes with the first `advance`."""
+        try:
+            return next(self._decoding)
+        except RequestError as error:
+            self.completion.error = error
+            return ()
 
     def advance(self, readings: list[Reading]) -> Sequence[Feed]:
         """The decoder's next feeds. None are left once the completion is final."""
         completion = self.completion
+        if completion.error:
+            return ()
         try:
             for reading in readings:
                 if reading.token < 0:
@@ -71,6 +80,7 @@ class Generation:
         except StopIteration as end:
             answer: Answer = end.value
             completion.tokens, completion.finish_reason = answer.tokens, answer.finish_reason
+            completion.label_logprobs = answer.label_logprobs
             return ()
         except RequestError as error:
             completion.error = error

@@ -4,7 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
+
+from prefixflow.engine.tree import Tokens
 
 
 @dataclass(slots=True, kw_only=True)
@@ -34,6 +37,9 @@ class Planned(Origin):
     prompt: bytes
     """Token ids as big-endian 32-bit integers, so that bytes sort in the order of the prefix tree."""
 
+    def tokens(self) -> Tokens:
+        return np.frombuffer(self.prompt, ">i4").astype(np.int32)
+
 
 @dataclass(slots=True, kw_only=True)
 class Entry(Origin):
@@ -41,6 +47,8 @@ class Entry(Origin):
 
     text: str | None = None
     finish_reason: str | None = None
+    probability: float | None = None
+    scores: str | None = None
     decode_steps: int = 0
     error_code: str | None = None
     error: str | None = None
@@ -67,6 +75,7 @@ _ARROW_TYPES: dict[Any, pa.DataType] = {
     int: pa.int64(),
     int | None: pa.int64(),
     float: pa.float64(),
+    float | None: pa.float64(),
     str: pa.string(),
     str | None: pa.string(),
     bytes: pa.large_binary(),

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-import numpy as np
-
 from prefixflow.engine import Completion, EngineError, Request
-from prefixflow.pipeline.decoding import Decoders
+from prefixflow.pipeline.answers.decoders import Decoders
 from prefixflow.pipeline.errors import JobError, RunError
 from prefixflow.pipeline.records import Entry, Planned
 from prefixflow.pipeline.store.rounds import Effort
@@ -75,7 +73,7 @@ class Worker:
         for request, id in zip(requests, self._ids, strict=False):
             self._submitted[id] = request, shard
             decoder = self._decoders.decoder(request.decoding, request.max_tokens, request.seed)
-            ready.append(Request(id, np.frombuffer(request.prompt, ">i4").astype(np.int32), decoder))
+            ready.append(Request(id, request.tokens(), decoder))
         self._engine.submit(ready)
         return shard
 
@@ -89,10 +87,13 @@ class Worker:
             self._engine_seconds += time.perf_counter() - started
 
     def _entry(self, request: Planned, completion: Completion) -> Entry:
-        error = completion.error
+        outcome = self._decoders.outcome(request.decoding, completion)
+        error = outcome.error
         return Entry(
             **request.origin(),
-            text=self._decoders.text(request.decoding, completion.tokens) if completion.tokens else None,
+            text=outcome.text,
+            probability=outcome.probability,
+            scores=outcome.scores,
             finish_reason=completion.finish_reason,
             decode_steps=completion.decode_steps,
             error_code=error.code if error else None,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from prefixflow.pipeline.answers.labels import LabelFitter
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.spec import Job
@@ -36,7 +37,8 @@ class Workload:
                 raise JobError(f"keep: '{name}' is already the name of the id column")
         read = [column for task in self.tasks for column in task.columns]
         self.prompt_columns = list(dict.fromkeys([*read, *filter(None, [job.id])]))
-        self.columns = list(dict.fromkeys([*self.prompt_columns, *self.kept.values()]))
+        expected = [task.expected for task in self.tasks if task.expected]
+        self.columns = list(dict.fromkeys([*self.prompt_columns, *expected, *self.kept.values()]))
         self.input_schema = self.table.schema_of(self.columns)
         self.results_schema = results_schema(
             {name: self.input_schema.field(column).type for name, column in self.kept.items()},
@@ -49,6 +51,7 @@ class Workload:
         self.window = job.max_context or self.model.window
         self.chat = ChatFormat(self.model.tokenizer, job.chat_template_options, options.raw)
         self.chat.date = options.date or self.chat.date
+        self.label_fitter = LabelFitter(self.chat.tokenizer)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         return self.table.batches(self.columns, self.options.limit)

@@ -5,7 +5,7 @@ returns its answer. It never touches a tensor, so the reads of all requests are 
 """
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from prefixflow.engine.decoding.settings import GREEDY, Sampling
@@ -24,6 +24,8 @@ class Read:
     """The prompt's distinct tokens, for the repetition penalty."""
     answer: Sequence[int] = ()
     """The answer so far, for all penalties."""
+    allowed: bytes | None = None
+    """A bit for each token that may be picked, lowest bit first."""
     scored: Sequence[int] = ()
     """Tokens whose log-probabilities are wanted, as the model gives them."""
 
@@ -61,6 +63,8 @@ class Answer:
     """What the model wrote, its end token included."""
     finish_reason: str
     """`stop` or `length`."""
+    label_logprobs: dict[int, float] = field(default_factory=dict)
+    """For a classification: the labels that were scored in full, by their index, best first."""
 
 
 Decoding = Generator[Sequence[Feed], list[Reading], Answer]

@@ -41,12 +41,26 @@ def _pick(logits: Tensor, reads: Sequence[Read]) -> Tensor:
     """The next token [reads], or -1 where the logits are not finite."""
     special = [(row, read) for row, read in enumerate(reads) if read.sampling is not GREEDY]
     _penalize(logits, [(row, read) for row, read in special if read.sampling.penalizes])
+    _restrict(logits, {row: read.allowed for row, read in enumerate(reads) if read.allowed})
     best, tokens = logits.max(-1)
     if sampled := [row for row, read in special if read.sampling.temperature]:
         rows = _upload(sampled, logits, torch.int64)
         sampled_reads = [reads[row] for row in sampled]
         tokens[rows] = _draw(_filter(logits[rows] - best[rows, None], sampled_reads), sampled_reads)
     return tokens.where(best.isfinite(), -1)
+
+
+def _restrict(logits: Tensor, allowed: dict[int, bytes]) -> None:
+    """An output layer may be wider than the tokenizer; a token without a bit is not allowed."""
+    if not allowed:
+        return
+    vocabulary = logits.shape[1]
+    width = -(-vocabulary // 8)
+    packed = bytearray().join(bits[:width].ljust(width, b"\0") for bits in allowed.values())
+    bits = _upload(np.frombuffer(packed, np.uint8), logits, torch.uint8).view(len(allowed), width, 1)
+    is_set = (bits >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
+    rows = _upload(list(allowed), logits, torch.int64)
+    logits[rows] = logits[rows].masked_fill_(is_set.flatten(1)[:, :vocabulary] == 0, -torch.inf)
 
 
 def _penalize(logits: Tensor, reads: list[tuple[int, Read]]) -> None:

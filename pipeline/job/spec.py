@@ -4,11 +4,22 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, PrivateAttr, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    PrivateAttr,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.sampling import SamplingSettings, as_list
 from prefixflow.pipeline.job.yaml_file import read_yaml
+from prefixflow.pipeline.tables.table import to_arrow
 from prefixflow.pipeline.validation import Settings, explain
 
 Layout = Literal["task_first", "document_first"]
@@ -32,21 +43,72 @@ def _new_names(keep: Any) -> Any:
 PathText = Annotated[str, BeforeValidator(_path_as_text)]
 
 
+def _schema_of(value: Any) -> Any:
+    is_class = isinstance(value, type) and issubclass(value, BaseModel)
+    return value.model_json_schema() if is_class else _path_as_text(value)
+
+
+def _example_rows(value: Any) -> Any:
+    """A table in memory as its rows. Each is checked here, so that a fault is not reported against `str` as well."""
+    if isinstance(value, str | Path):
+        return str(value)
+    if isinstance(value, list | tuple):
+        return _EXAMPLES.validate_python(value)
+    table = to_arrow(value)
+    return _EXAMPLES.validate_python(
+        table.select([n for n in table.column_names if n in Example.model_fields]).to_pylist()
+    )
+
+
 class Example(Settings):
     user: str
-    assistant: str
+    assistant: Any
+    """Text, a label, a list of labels, or a JSON value."""
+
+
+_EXAMPLES = TypeAdapter(list[Example])
 
 
 class Task(SamplingSettings):
     prompt: str
     """A Jinja template over the row's columns."""
-    examples: list[Example] = Field(default_factory=list)
-    """Worked examples, the same for every row."""
+    examples: Annotated[list[Example] | str, BeforeValidator(_example_rows)] = Field(default_factory=list)
+    """Worked examples, the same for every row: a list, or a table with the columns `user` and `assistant`."""
+    examples_per_label: PositiveInt | None = None
+    """Show only this many examples of each label."""
+    labels: Annotated[Any, BeforeValidator(_path_as_text)] = None
+    """Makes it a classification: a list, `label: description` pairs, or a file."""
+    scores: bool = False
+    """Score every label, not only find the best."""
+    multiple: bool = False
+    """Answer with a list of labels."""
+    json_schema: Annotated[dict[str, Any] | str | None, BeforeValidator(_schema_of)] = Field(None, alias="schema")
+    """Makes it an extraction: a JSON Schema, a file with one, or a pydantic class."""
+    expected: str | None = None
+    """A column of right answers. The summary then has metrics."""
 
     @model_validator(mode="before")
     @classmethod
     def _prompt_alone(cls, data: Any) -> Any:
         return {"prompt": data} if isinstance(data, str) else data
+
+    @model_validator(mode="after")
+    def _keys_fit_together(self) -> Self:
+        is_choice = self.labels is not None and not self.multiple
+        sampling = [setting for setting in self.given() if setting not in ("seed", "max_tokens")]
+        faults = {
+            "give 'labels' or 'schema', not both": self.labels is not None and self.json_schema is not None,
+            "'multiple' needs 'labels'": self.multiple and self.labels is None,
+            "'scores' needs 'labels', without 'multiple'": self.scores and not is_choice,
+            "'examples_per_label' needs 'labels', without 'multiple'": self.examples_per_label and not is_choice,
+            "'examples_per_label' needs 'examples' to pick from": self.examples_per_label and not self.examples,
+            f"the answer is the likeliest label, so {', '.join(sampling)} would do nothing": is_choice and sampling,
+            "'stop' would cut the JSON short": self.stop and (self.multiple or self.json_schema is not None),
+        }
+        for fault, is_present in faults.items():
+            if is_present:
+                raise ValueError(fault)
+        return self
 
 
 class Job(SamplingSettings):

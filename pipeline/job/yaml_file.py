@@ -10,33 +10,42 @@ from prefixflow.pipeline.errors import JobError
 
 _TAG = "tag:yaml.org,2002:"
 _TEXT_KEYS = {
-    *("prompt", "system", "stop", "user", "assistant"),
-    *("id", "keep", "document", "messages"),
+    *("prompt", "system", "stop", "user", "assistant", "labels"),
+    *("id", "keep", "document", "messages", "expected"),
     *("model", "revision", "input", "context"),
 }
 """Keys whose values are text even when they look like `1.10`, `007` or `true`."""
-_FREE_FORM_KEYS = {"tools", "chat_template_options"}
-_UNQUOTED_TEMPLATE = re.compile(rb"^[ -]*\w+: +\{[{%]", re.MULTILINE)
+_UNQUOTED_TEMPLATE = re.compile(r"^[ -]*\w+: +\{[{%]", re.MULTILINE)
+
+Place = tuple[str, ...]
+"""The keys that lead to a value."""
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            loader = yaml.SafeLoader(file)
-            if isinstance(node := loader.get_single_node(), yaml.MappingNode):
-                _keep_text(node, is_text=False, free_form=False, seen=set())
-                keys: dict[str, Any] = loader.construct_document(node)
-                return keys
+        keys = parse_yaml(path.read_bytes(), str(path), ())
     except OSError as error:
         raise JobError(f"cannot read {path}: {error.strerror}") from None
+    if not isinstance(keys, dict):
+        raise JobError(f"{path}: a job file is a list of 'key: value' lines, starting with model and input")
+    return keys
+
+
+def parse_yaml(source: str | bytes, name: str, place: Place) -> Any:
+    try:
+        loader = yaml.SafeLoader(source)
+        loader.name = name
+        if (node := loader.get_single_node()) is None:
+            return None
+        _keep_text(node, place, set())
+        return loader.construct_document(node)
     except (yaml.YAMLError, ValueError) as error:
-        unquoted = _UNQUOTED_TEMPLATE.search(path.read_bytes())
+        unquoted = _UNQUOTED_TEMPLATE.search(source if isinstance(source, str) else source.decode(errors="replace"))
         hint = "\nA value that starts with {{ or {% needs quotes around it." if unquoted else ""
-        raise JobError(f"{path} is not valid YAML: {error}{hint}") from None
-    raise JobError(f"{path}: a job file is a list of 'key: value' lines, starting with model and input")
+        raise JobError(f"{name} is not valid YAML: {error}{hint}") from None
 
 
-def _keep_text(node: yaml.Node, is_text: bool, free_form: bool, seen: set[int]) -> None:
+def _keep_text(node: yaml.Node, place: Place, seen: set[int]) -> None:
     """Retag the scalars that YAML would turn into numbers, dates or booleans against the author's intent."""
     if id(node) in seen:
         return
@@ -44,20 +53,31 @@ def _keep_text(node: yaml.Node, is_text: bool, free_form: bool, seen: set[int]) 
     if isinstance(node, yaml.ScalarNode):
         kind = node.tag.removeprefix(_TAG)
         is_word = kind == "bool" and node.value.lower() not in ("true", "false")
-        if is_word or kind in ("timestamp", "value") or (is_text and kind in ("bool", "int", "float")):
+        if is_word or kind in ("timestamp", "value") or (kind in ("bool", "int", "float") and _holds_text(place)):
             node.tag = _TAG + "str"
     elif isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            _keep_text(item, is_text, free_form, seen)
+            _keep_text(item, place, seen)
     else:
         names = set()
         for key, value in node.value:
-            name = key.value if isinstance(key, yaml.ScalarNode) else None
-            if name is not None and key.tag != _TAG + "merge":
-                if name in names:
-                    raise yaml.MarkedYAMLError(problem=f"the key '{name}' is repeated", problem_mark=key.start_mark)
-                names.add(name)
+            is_name = isinstance(key, yaml.ScalarNode) and key.tag != _TAG + "merge"
+            if is_name:
+                if key.value in names:
+                    problem = f"the key '{key.value}' is repeated"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                names.add(key.value)
                 key.tag = _TAG + "str"
-            # A task may be named like any key, and only `keep` holds text in a mapping.
-            holds_text = is_text or (name in _TEXT_KEYS and (name == "keep" or not isinstance(value, yaml.MappingNode)))
-            _keep_text(value, holds_text and not free_form, free_form or name in _FREE_FORM_KEYS, seen)
+            _keep_text(value, (*place, key.value) if is_name else place, seen)
+
+
+def _holds_text(place: Place) -> bool:
+    """Whether a scalar here is text. In tools, schemas and JSON examples, numbers are numbers."""
+    match place:
+        case ("tasks", _):
+            return True
+        case ("tasks", _, "examples", key) | ("tasks", _, key) | (key,):
+            return key in _TEXT_KEYS
+        case ("tasks", _, "labels", *_) | ("keep", *_):
+            return True
+    return False

@@ -11,7 +11,7 @@ from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.options import Options
 from prefixflow.pipeline.planning.planner import Planner
 from prefixflow.pipeline.planning.requests import draft_requests, encode_prompts, plan_batches
-from prefixflow.pipeline.records import Entry
+from prefixflow.pipeline.records import Entry, Planned
 from prefixflow.pipeline.results.failures import Failures
 from prefixflow.pipeline.tables.rows import read_rows
 from prefixflow.pipeline.tasks.task import Ask
@@ -93,8 +93,15 @@ def _prompts_of(workload: Workload, index: int) -> list[dict[str, Any]]:
         {
             "task": record.task,
             "text": workload.chat.tokenizer.unescape(ask.text) if isinstance(ask, Ask) else None,
-            "token_ids": encode_prompts(workload, [ask.text])[0].tolist() if isinstance(ask, Ask) else [],
+            "token_ids": _token_ids(workload, ask, record) if isinstance(ask, Ask) else [],
             "error": record.error if isinstance(record, Entry) else None,
         }
         for (_, _, ask), record in zip(drafts, records, strict=True)
     ]
+
+
+def _token_ids(workload: Workload, ask: Ask, record: Planned | Entry) -> list[int]:
+    """What the model gets or, for a refused request, what it would have got."""
+    tokens = record.tokens() if isinstance(record, Planned) else encode_prompts(workload, [ask.text])[0]
+    ids: list[int] = tokens.tolist()
+    return ids

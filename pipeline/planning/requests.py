@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from prefixflow.engine.tree import Tokens, tree_order
-from prefixflow.pipeline.decoding import DEFAULT_MAX_TOKENS
+from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.prompts.encoding import encode_shared
 from prefixflow.pipeline.records import Entry, Origin, Planned
@@ -72,12 +72,14 @@ def _plan(workload: Workload, drafts: list[Draft]) -> list[Planned | Entry]:
         try:
             if isinstance(ask, RowError):
                 raise ask
-            prompt = next(prompts)
+            prompt, decoding = next(prompts), ask.decoding
+            if decoding.labels:
+                prompt, decoding = workload.label_fitter.fit(ask.text, prompt, decoding)
             records.append(
                 Planned(
                     **origin.origin(),
-                    decoding=ask.decoding.stored,
-                    max_tokens=_answer_room(ask, len(prompt), workload.window),
+                    decoding=decoding.stored,
+                    max_tokens=_answer_room(decoding, len(prompt), workload.window),
                     seed=_seed(ask, row, workload.job.id),
                     prompt=tree_order(prompt),
                 )
@@ -88,18 +90,18 @@ def _plan(workload: Workload, drafts: list[Draft]) -> list[Planned | Entry]:
     return records
 
 
-def _answer_room(ask: Ask, prompt_tokens: int, window: int | None) -> int:
+def _answer_room(decoding: Decoding, prompt_tokens: int, window: int | None) -> int:
     if prompt_tokens == 0:
         raise RowError("empty_prompt", "the prompt is empty")
-    asked = ask.decoding.max_tokens
+    asked = decoding.max_tokens
     if window is None:
-        return asked or DEFAULT_MAX_TOKENS
+        return asked or decoding.default_max_tokens
     if prompt_tokens + (asked or 1) > window:
-        answer = f"max_tokens of {asked:,}" if asked else "an answer"
+        answer = f"{'a label' if decoding.labels else 'max_tokens'} of {asked:,}" if asked else "an answer"
         raise RowError(
             "too_long", f"the prompt has {prompt_tokens:,} tokens; with {answer} that exceeds the window of {window:,}"
         )
-    return asked or min(DEFAULT_MAX_TOKENS, window - prompt_tokens)
+    return asked or min(decoding.default_max_tokens, window - prompt_tokens)
 
 
 def _seed(ask: Ask, row: Row, id_column: str | None) -> int:

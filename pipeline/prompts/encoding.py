@@ -34,6 +34,12 @@ def shared_length(first: AnyStr, second: AnyStr) -> int:
     return low
 
 
+def last_word_end(text: str, before: int) -> int:
+    """The last place before `before` where a letter meets a space or a stop, which tokenizers do not merge across."""
+    found = _LAST_WORD_END.match(text, 0, before)
+    return found.end() if found else 0
+
+
 def encode_shared(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Tokens]:
     """What `tokenizer.encode` gives for each text."""
     distinct = sorted(set(texts))
@@ -69,8 +75,8 @@ def _own_spans(texts: list[str]) -> list[list[tuple[int, int]]]:
     later_cuts: list[int] = []
     for index in reversed(range(len(texts))):
         text = texts[index]
-        word_end = index and _LAST_WORD_END.match(text, 0, shared_length(texts[index - 1], text))
-        cut = word_end.end() if word_end and word_end.end() >= _LEAST_SHARED else 0
+        word_end = last_word_end(text, shared_length(texts[index - 1], text)) if index else 0
+        cut = word_end if word_end >= _LEAST_SHARED else 0
         points = {cut, len(text)}
         while later_cuts and later_cuts[-1] >= cut:
             points.add(later_cuts.pop())

@@ -2,15 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from prefixflow.pipeline.job.spec import Example, Layout
+from prefixflow.pipeline.job.spec import Layout
 from prefixflow.pipeline.prompts.messages import Message
+
+
+class Shot(NamedTuple):
+    """An example as the model sees it."""
+
+    user: str
+    assistant: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Parts:
     system: str | None = None
-    examples: Sequence[Example] = ()
+    context: str | None = None
+    guide: str | None = None
+    """The task's labels or schema."""
+    examples: Sequence[Shot] = ()
     document: str | None = None
     earlier: Sequence[Message] = ()
     prompt: str
@@ -20,15 +31,15 @@ def lay_out(parts: Parts, layout: Layout) -> list[Message]:
     earlier = list(parts.earlier)
     # Templates take one system turn, at the start, so a conversation's own joins the job's.
     own_system = earlier.pop(0)["content"] if earlier and earlier[0]["role"] == "system" else None
-    system = paragraphs(parts.system, own_system)
-    opening = [] if parts.system is None and own_system is None else [_turn("system", system)]
+    system = (parts.system, parts.guide if layout == "task_first" else None, parts.context, own_system)
+    opening = [] if all(text is None for text in system) else [_turn("system", paragraphs(*system))]
 
     if layout == "task_first":
         for example in parts.examples:
             opening += [_turn("user", example.user), _turn("assistant", example.assistant)]
         request = parts.prompt
     else:
-        request = paragraphs(*map(_as_text, parts.examples), parts.prompt)
+        request = paragraphs(parts.guide, *map(_as_text, parts.examples), parts.prompt)
 
     turns = [*earlier, _turn("user", request)]
     if parts.document is not None:
@@ -41,7 +52,7 @@ def paragraphs(*texts: str | None) -> str:
     return "\n\n".join(text for text in texts if text)
 
 
-def _as_text(example: Example) -> str:
+def _as_text(example: Shot) -> str:
     return f"Example input: {example.user}\nExample answer: {example.assistant}"
 
 

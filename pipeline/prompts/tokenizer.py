@@ -55,6 +55,10 @@ class Tokenizer:
         text: str = self._backend.decode(tokens, skip_special_tokens=not control_tokens)
         return text
 
+    def definition(self) -> str:
+        """The tokenizer as JSON."""
+        return self._backend.to_str()
+
     def _encode_marked(self, text: str) -> list[int]:
         twin, aliases, true_ids = self._twin
         text = self.unescape(self._control.sub(lambda found: aliases[found[0]], text))
@@ -69,7 +73,7 @@ class Tokenizer:
         """
         secret = secrets.token_hex(8)
         aliases = {token: f"<{secret}{index}>" for index, token in enumerate(self._controls)}
-        definition = json.loads(self._backend.to_str())
+        definition = json.loads(self.definition())
         for added in definition["added_tokens"]:
             added["content"] = aliases.get(added["content"], added["content"])
         twin = tokenizers.Tokenizer.from_str(json.dumps(definition))

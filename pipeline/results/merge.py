@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby, islice
 from operator import attrgetter
 from typing import Any
@@ -10,14 +11,17 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.records import Entry
 from prefixflow.pipeline.results.amortize import SPAN_COLUMNS, amortize
 from prefixflow.pipeline.results.columns import CACHE_LEVELS, LEDGER_SCHEMA, TOKEN_COLUMNS
 from prefixflow.pipeline.results.failures import Failures
+from prefixflow.pipeline.results.metrics import Quality
 from prefixflow.pipeline.store.durable import FORMAT_VERSION, durable
 from prefixflow.pipeline.store.folder import RunFolder
 from prefixflow.pipeline.store.rounds import Round
+from prefixflow.pipeline.tables.rows import read_rows
 from prefixflow.pipeline.workload import Workload
 
 _ROW_GROUP_BYTES = 32 << 20
@@ -31,6 +35,7 @@ class Merge:
         self.rows = self.resumed_rows = 0
         self.tokens: dict[str, float] = dict.fromkeys(TOKEN_COLUMNS, 0)
         self.failures = Failures()
+        self.quality = {task.name: Quality() for task in workload.tasks if task.expected}
 
     def write(self, folder: RunFolder, rounds: Sequence[Round]) -> None:
         by_row = iter(counting(_entries_by_row(rounds), "Writing results", "rows", rounds[0].rows))
@@ -42,15 +47,26 @@ class Merge:
         ):
             for batch in folder.input_batches():
                 rows = list(islice(by_row, len(batch)))
+                self._judge(batch, rows)
                 kept = {name: batch[column] for name, column in self._workload.kept.items()}
                 results.add([self._result(entries) for entries in rows], kept)
                 ledger.add([self._ledger_row(entry) for entries in rows for entry in entries], {})
+
+    def _judge(self, batch: pa.RecordBatch, rows: list[list[Entry]]) -> None:
+        for task in self._workload.tasks:
+            if not task.expected:
+                continue
+            for row, entries in zip(read_rows([batch], [task.expected, *task.columns]), rows, strict=True):
+                answer = _answers(entries).get(task.name)
+                # A row whose own labels, schema or expected value cannot be read has nothing to be judged by.
+                with suppress(RowError):
+                    self.quality[task.name].add(task.decoding(row), answer.text if answer else None, row[task.expected])
 
     def _result(self, entries: list[Entry]) -> dict[str, Any]:
         result: dict[str, Any] = {"run_id": self._run_id, "row": entries[0].row, "status": "ok"}
         if failed := next((entry for entry in entries if entry.error_code), None):
             result |= {"status": "error", "error_code": failed.error_code, "error": failed.error}
-        answers = {entry.task: entry for entry in entries if entry.stage == "answer" and not entry.error_code}
+        answers = _answers(entries)
         for task in self._workload.tasks:
             if answer := answers.get(task.name):
                 result |= zip(task.output.fields, task.output.cells(answer), strict=True)
@@ -68,6 +84,10 @@ class Merge:
     def _ledger_row(self, entry: Entry) -> dict[str, Any]:
         derived = {"run_id": self._run_id, "status": "error" if entry.error_code else "ok"}
         return {name: derived.get(name) or getattr(entry, name) for name in LEDGER_SCHEMA.names}
+
+
+def _answers(entries: list[Entry]) -> dict[str, Entry]:
+    return {entry.task: entry for entry in entries if entry.stage == "answer" and not entry.error_code}
 
 
 def _entries_by_row(rounds: Sequence[Round]) -> Iterator[list[Entry]]:

@@ -37,11 +37,11 @@ class Table:
                 with _reading(str(path)):
                     self._sources.append((path.name, _READERS[path.suffix.lower()](path)))
         else:
-            self._sources.append(("", MemorySource(_to_arrow(given))))
+            self._sources.append(("", MemorySource(to_arrow(given))))
         for file, source in self._sources:
             for name, times in Counter(source.schema.names).items():
                 if times > 1:
-                    raise JobError(f"input: {file or 'the table'} has two columns named '{name}'")
+                    raise JobError(f"{file or 'the table'} has two columns named '{name}'")
         self.names = list(dict.fromkeys(name for _, source in self._sources for name in source.schema.names))
 
     def require(self, column: str, named_by: str) -> str:
@@ -94,11 +94,11 @@ def _find_files(names: Sequence[Any], folder: Path) -> list[Path]:
     found: list[Path] = []
     for name in names:
         if not isinstance(name, str | Path):
-            raise JobError(f"input: expected paths, but one item is a {type(name).__name__}")
+            raise JobError(f"expected the paths of tables, but one item is a {type(name).__name__}")
         path = folder / Path(name).expanduser()
         if path.is_file():
             if path.suffix.lower() not in _READERS:
-                raise JobError(f"input: cannot read {path}; the known endings are {', '.join(_READERS)}")
+                raise JobError(f"cannot read {path}; the known endings are {', '.join(_READERS)}")
             found.append(path)
             continue
         if path.is_dir():
@@ -110,21 +110,23 @@ def _find_files(names: Sequence[Any], folder: Path) -> list[Path]:
             matches = [folder / file for file in glob.glob(pattern, root_dir=folder, recursive=True)]  # noqa: PTH207
         tables = sorted(file for file in matches if file.suffix.lower() in _READERS and file.is_file())
         if not tables:
-            raise JobError(f"input: {path} " + ("holds no table" if matches or path.exists() else "does not exist"))
+            raise JobError(
+                f"cannot read the table: {path} " + ("holds no table" if matches or path.exists() else "does not exist")
+            )
         found += tables
     if not found:
-        raise JobError("input: the list is empty")
+        raise JobError("the list of tables is empty")
     return list(dict.fromkeys(found))
 
 
-def _to_arrow(given: Any) -> pa.Table:
+def to_arrow(given: Any) -> pa.Table:
     if isinstance(given, pl.LazyFrame | pl.DataFrame):
         return given.lazy().collect().to_arrow()
     try:
         return pa.table(given)
     except (TypeError, ValueError, pa.ArrowException) as error:
         kind = type(given).__name__
-        raise JobError(f"input: expected a path or a Polars, Arrow or pandas table, got a {kind}: {error}") from None
+        raise JobError(f"expected a path or a Polars, Arrow or pandas table, got a {kind}: {error}") from None
 
 
 def _common_type(sources: list[tuple[str, Source]], column: str) -> pa.DataType:
@@ -138,7 +140,7 @@ def _common_type(sources: list[tuple[str, Source]], column: str) -> pa.DataType:
             known = kind if known == pa.null() else pa.unify_schemas(pair, promote_options="permissive").field(0).type
         except pa.ArrowException:
             if not (_fits_json(_plain(known)) and _fits_json(_plain(kind))):
-                raise JobError(f"input: column '{column}' is {kind} in {file}, but {known} before") from None
+                raise JobError(f"column '{column}' is {kind} in {file}, but {known} before") from None
             known = pa.json_()
     return known
 
@@ -169,4 +171,4 @@ def _reading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException) as error:
-        raise JobError(f"input: cannot read {name}: {error}") from None
+        raise JobError(f"cannot read {name}: {error}") from None

@@ -4,9 +4,12 @@ import json
 from collections.abc import Sequence
 from functools import lru_cache
 
+import pyarrow as pa
 from pydantic import ValidationError
 
-from prefixflow.pipeline.decoding import Decoding
+from prefixflow.pipeline.answers.decoding import Decoding
+from prefixflow.pipeline.answers.grammar import check_schema
+from prefixflow.pipeline.answers.labels import check_labels
 from prefixflow.pipeline.errors import JobError, RowError
 from prefixflow.pipeline.job.sampling import SamplingSettings
 from prefixflow.pipeline.job.spec import Job
@@ -16,8 +19,10 @@ from prefixflow.pipeline.prompts.messages import Message, canonical_tools, check
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tasks.outputs import TextOutput
-from prefixflow.pipeline.tasks.task import Ask
+from prefixflow.pipeline.tasks.task import Ask, ask_for
 from prefixflow.pipeline.validation import explain
+
+_COLUMNS: tuple[str, ...] = ("prompt", "messages", "tools", "labels", "schema")
 
 
 class RequestTableTask:
@@ -29,8 +34,10 @@ class RequestTableTask:
             wanted = "--raw needs a 'prompt' column" if options.raw else "a request table needs 'prompt' or 'messages'"
             raise JobError(f"{wanted}, but the columns are: {', '.join(names)}. A job file can make prompts of them.")
         self._settings = [name for name in SamplingSettings.model_fields if name in names]
-        self.columns = [name for name in ("prompt", "messages", "tools") if name in names] + self._settings
-        self.output = TextOutput(self.name)
+        self.columns = [name for name in _COLUMNS if name in names] + self._settings
+        self.output = TextOutput(self.name, "finish_reason", *(["probability"] if "labels" in names else []))
+        self.expected = "expected" if "expected" in names else None
+        self._has_structs = pa.types.is_struct(table.schema_of(["schema"]).field(0).type)
         self._tools = canonical_tools(job.tools)
         self._defaults = job.given()
         self._overrides = {"max_tokens": options.max_tokens} if options.max_tokens else {}
@@ -39,9 +46,16 @@ class RequestTableTask:
         messages = self._messages(row, chat.raw)
         own_tools = row.nested("tools")
         tools = self._tools if own_tools is None else canonical_tools(without_nulls(own_tools))
+        return [ask_for(messages, tools, self.decoding(row), chat)]
+
+    def decoding(self, row: Row) -> Decoding:
         own = {name: row[name] for name in self._settings if row[name] is not None}
-        decoding = _decoding(json.dumps(self._defaults | own | self._overrides, default=str))
-        return [Ask(chat.render(messages, tools), decoding)]
+        schema = without_nulls(row["schema"]) if self._has_structs else row.nested("schema")
+        given = [self._defaults | own | self._overrides, row.nested("labels"), schema]
+        decoding = _decoding(json.dumps(given, default=str))
+        if isinstance(decoding, RowError):
+            raise RowError(decoding.code, str(decoding))
+        return decoding
 
     def _messages(self, row: Row, raw: bool) -> list[Message]:
         if row["messages"] is None and "prompt" in self.columns:
@@ -56,8 +70,21 @@ class RequestTableTask:
 
 
 @lru_cache(maxsize=1024)
-def _decoding(settings: str) -> Decoding:
+def _decoding(given: str) -> Decoding | RowError:
+    """From the JSON of a row's settings, labels and schema. Rows repeat them, and checking a schema is slow."""
+    settings, labels, schema = json.loads(given)
     try:
-        return Decoding.model_validate_json(settings)
+        sampling = SamplingSettings.model_validate(settings).given()
     except ValidationError as error:
-        raise RowError("invalid_setting", f"column {explain(error)}") from None
+        return RowError("invalid_setting", f"column {explain(error)}")
+    if labels is not None and schema is not None:
+        return RowError("invalid_setting", "the row has both labels and a schema; give one of them")
+    try:
+        if labels is not None:
+            return Decoding(labels=tuple(check_labels(labels)))
+        if schema is not None:
+            check_schema(schema)
+    except ValueError as error:
+        column = "schema" if labels is None else "labels"
+        return RowError(f"invalid_{column}", f"column '{column}': {error}")
+    return Decoding(json_schema=schema, **sampling)

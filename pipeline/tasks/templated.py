@@ -3,43 +3,58 @@
 from collections.abc import Sequence
 from typing import Any
 
-from prefixflow.pipeline.decoding import Decoding
+from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.options import Options
 from prefixflow.pipeline.prompts.chat import ChatFormat
-from prefixflow.pipeline.prompts.layout import Parts, lay_out, paragraphs
+from prefixflow.pipeline.prompts.layout import Parts, lay_out
 from prefixflow.pipeline.prompts.messages import canonical_tools, check_messages
 from prefixflow.pipeline.prompts.template import Template
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tables.table import Table
-from prefixflow.pipeline.tasks.outputs import TextOutput
-from prefixflow.pipeline.tasks.task import Ask
+from prefixflow.pipeline.tasks.examples import examples_of
+from prefixflow.pipeline.tasks.kinds import kind_of
+from prefixflow.pipeline.tasks.task import Ask, ask_for
 
 
 class TemplatedTask:
     def __init__(self, name: str, job: Job, options: Options, table: Table, files: JobFiles) -> None:
         task = job.tasks[name]
         self.name = name
-        self.output = TextOutput(name)
+        overrides = {"max_tokens": options.max_tokens} if options.max_tokens else {}
+        sampling = job.given() | task.given() | overrides
+        self._kind = kind = kind_of(name, task, sampling, files)
+        self.output = kind.output
+        self.expected = task.expected and table.require(task.expected, f"tasks.{name}.expected")
         self._job = job
-        self._examples = task.examples
+        self._examples = examples_of(name, task, kind, sampling.get("seed", 0), files)
         self._tools = canonical_tools(job.tools)
         self._context = files.text(job.context, "context") if job.context else None
         self._system = None if job.system is None else Template(job.system, "system")
         self._prompt = Template(task.prompt, f"tasks.{name}.prompt")
-        overrides = {"max_tokens": options.max_tokens} if options.max_tokens else {}
-        self._decoding = Decoding.model_validate(job.given() | task.given() | overrides)
 
-        # A column wins over a built-in name.
+        templates = list(filter(None, (self._system, self._prompt)))
+        # A system turn that places one task's labels is also the other tasks' system turn.
+        self._variables: dict[str, object] = {
+            "labels" if other.labels is not None else "schema": ""
+            for other in job.tasks.values()
+            if other.labels is not None or other.json_schema is not None
+        }
+        self._variables |= filter(None, [kind.variable])
+        is_placed = kind.variable and any(kind.variable[0] in template.names for template in templates)
+        self._guide = None if is_placed else kind.guide
         self._template_columns = [
             table.require(variable, template.place)
-            for template in filter(None, (self._system, self._prompt))
+            for template in templates
             for variable in template.names
-            if variable != "date" or variable in table.names
+            if variable not in self._variables and (variable != "date" or variable in table.names)
         ]
         whole = [table.require(column, key) for key in ("document", "messages") if (column := getattr(job, key))]
         self.columns = self._template_columns + whole
+
+    def decoding(self, row: Row) -> Decoding:
+        return self._kind.decoding
 
     def asks(self, row: Row, chat: ChatFormat) -> Sequence[Ask]:
         job = self._job
@@ -48,13 +63,16 @@ class TemplatedTask:
             # A raw job's own text may spell control tokens. Its rows' text never does.
             return chat.tokenizer.escape(value) if chat.raw else value
 
-        values = {"date": chat.date} | {column: safe(row[column]) for column in self._template_columns}
-        system = self._system.render(values) if self._system else None
+        values = {"date": chat.date, **self._variables} | {
+            column: safe(row[column]) for column in self._template_columns
+        }
         parts = Parts(
-            system=paragraphs(system, self._context) if self._context else system,
+            system=self._system.render(values) if self._system else None,
+            context=self._context,
+            guide=self._guide,
             examples=self._examples,
             document=safe(row.text(job.document)) if job.document else None,
             earlier=safe(check_messages(row.nested(job.messages), job.messages)) if job.messages else (),
             prompt=self._prompt.render(values),
         )
-        return [Ask(chat.render(lay_out(parts, job.chosen_layout), self._tools), self._decoding)]
+        return [ask_for(lay_out(parts, job.chosen_layout), self._tools, self._kind.decoding, chat)]

@@ -1,0 +1,1 @@
+"""Quality and cost of the kinds of task, on public data that the user supplies."""

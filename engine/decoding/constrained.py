@@ -1,0 +1,51 @@
+"""Decoding under a grammar. Tokens that the grammar forces need no logits, so they enter many to a step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from prefixflow.engine.decoding.decoder import Answer, Decoding, Feed
+from prefixflow.engine.decoding.text import TextDecoder, picks
+from prefixflow.engine.tree import Tokens
+
+
+class Matcher(Protocol):
+    """One answer's place in a grammar. Any method may raise `RequestError`."""
+
+    def forced(self) -> Sequence[int]:
+        """The tokens that must come next."""
+
+    def allowed(self) -> bytes:
+        """A bit for each token that may come next, lowest bit first. An end token may once the answer is whole."""
+
+    def accept(self, tokens: Sequence[int]) -> None: ...
+
+    def is_finished(self) -> bool:
+        """Whether only an end token can follow."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ConstrainedDecoder(TextDecoder):
+    new_matcher: Callable[[], Matcher]
+
+    def decode(self, prompt: Tokens) -> Decoding:
+        matcher, answer, fed = self.new_matcher(), list[int](), None
+        reads = picks(self.sampling, prompt, answer)
+        while True:
+            forced = matcher.forced()
+            matcher.accept(forced)
+            answer += forced
+            is_whole = matcher.is_finished() or bool(self.should_stop and self.should_stop(answer))
+            if is_whole or len(answer) >= self.max_tokens:
+                break
+            (reading,) = yield (Feed(answer[fed:], (replace(next(reads), allowed=matcher.allowed()),)),)
+            fed = len(answer)
+            answer.append(reading.token)
+            if reading.token in self.end_tokens:
+                return Answer(answer, "stop")
+            matcher.accept([reading.token])
+        if fed is None:
+            yield ()
+        if is_whole and len(answer) <= self.max_tokens:
+            return Answer((answer + sorted(self.end_tokens)[:1])[: self.max_tokens], "stop")
+        return Answer(answer[: self.max_tokens], "length")

@@ -1,0 +1,109 @@
+"""From a stored decoding to the engine's decoder, and from its completion back to an answer."""
+
+import json
+import math
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+
+from prefixflow.engine import Completion
+from prefixflow.engine.decoding.constrained import ConstrainedDecoder
+from prefixflow.engine.decoding.decoder import Decoder
+from prefixflow.engine.decoding.labels import LabelScores, LabelSearch, LabelTrie
+from prefixflow.engine.decoding.settings import Sampling
+from prefixflow.engine.decoding.text import TextDecoder
+from prefixflow.engine.errors import RequestError
+from prefixflow.pipeline.answers.decoding import Decoding, load_decoding
+from prefixflow.pipeline.answers.grammar import Grammars
+from prefixflow.pipeline.answers.schema import Schema
+from prefixflow.pipeline.prompts.template import to_json
+from prefixflow.pipeline.prompts.tokenizer import Tokenizer
+
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    text: str | None = None
+    probability: float | None = None
+    scores: str | None = None
+    """A JSON object of each label's share, best first."""
+    error: RequestError | None = None
+
+
+class Decoders:
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self._end_tokens = end_tokens
+        self._decoder = lru_cache(maxsize=256)(self._build)
+        self._schema = lru_cache(maxsize=256)(lambda stored: Schema(load_decoding(stored).json_schema))
+
+    def decoder(self, stored: str, max_tokens: int, seed: int) -> Decoder:
+        decoder = self._decoder(stored)
+        if isinstance(decoder, TextDecoder):
+            return replace(decoder, sampling=replace(decoder.sampling, max_tokens=max_tokens, seed=seed))
+        return decoder
+
+    def outcome(self, stored: str, completion: Completion) -> Outcome:
+        if completion.error:
+            return Outcome(error=completion.error)
+        decoding = load_decoding(stored)
+        if decoding.labels:
+            return _label_outcome(decoding.labels, completion.label_logprobs, decoding.scores)
+        text = self._text(completion.tokens)
+        if decoding.json_schema is None:
+            return Outcome(text[: min((text.find(stop) for stop in decoding.stop or () if stop in text), default=None)])
+        if completion.finish_reason == "length":
+            cause = (
+                f"the JSON was cut off after {len(completion.tokens):,} tokens: raise max_tokens, or bound the schema"
+            )
+            return Outcome(text, error=RequestError("json_cut_off", cause))
+        if decoding.is_label_list:
+            return Outcome(to_json([json.loads(label) for label in dict.fromkeys(_JSON_STRING.findall(text))]))
+        fault = self._schema(stored).fault(text)
+        return Outcome(text, error=RequestError("invalid_answer", f"the answer {fault}") if fault else None)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._tokenizer, self._end_tokens)
+
+    def _build(self, stored: str) -> Decoder:
+        decoding = load_decoding(stored)
+        if decoding.label_tokens:
+            return (LabelScores if decoding.scores else LabelSearch)(LabelTrie(decoding.label_tokens, self._end_tokens))
+        sampling = _sampling(decoding)
+        if decoding.json_schema is None:
+            return TextDecoder(
+                sampling, self._end_tokens, partial(self._has_stop, decoding.stop) if decoding.stop else None
+            )
+        should_stop = self._repeats_label if decoding.is_label_list else None
+        new_matcher = self._grammars.compile(decoding.json_schema)
+        return ConstrainedDecoder(sampling, self._end_tokens, should_stop, new_matcher=new_matcher)
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode([token for token in tokens if token not in self._end_tokens])
+
+    def _has_stop(self, stops: list[str], tokens: Sequence[int]) -> bool:
+        # A token has at least one byte. The extra ones cover a space that decoding drops at the start.
+        reach = max(len(stop.encode()) for stop in stops) + 2
+        tail = self._tokenizer.decode(tokens[-reach:], control_tokens=True)
+        return any(stop in tail for stop in stops)
+
+    def _repeats_label(self, tokens: Sequence[int]) -> bool:
+        """A grammar cannot forbid a repeat, and a model that repeats a label has no more to give."""
+        labels = _JSON_STRING.findall(self._text(tokens))
+        return len(set(labels)) < len(labels)
+
+
+def _sampling(decoding: Decoding) -> Sampling:
+    return Sampling(**{name: value for name, value in decoding.given().items() if name != "stop"})
+
+
+def _label_outcome(labels: Sequence[str], logprobs: dict[int, float], scores: bool) -> Outcome:
+    winner, best = next(iter(logprobs.items()))
+    if not scores:
+        return Outcome(labels[winner], math.exp(best))
+    weights = {labels[label]: math.exp(logprob - best) for label, logprob in logprobs.items()}
+    total = sum(weights.values())
+    return Outcome(labels[winner], math.exp(best), to_json({label: w / total for label, w in weights.items()}))

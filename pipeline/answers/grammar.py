@@ -1,0 +1,83 @@
+"""A JSON Schema as an llguidance grammar."""
+
+import copy
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+
+from prefixflow.engine.decoding.constrained import Matcher
+from prefixflow.engine.errors import RequestError
+from prefixflow.pipeline.answers.schema import JsonSchema, Schema, subschemas
+from prefixflow.pipeline.prompts.tokenizer import Tokenizer
+
+_COMBINERS = {"allOf", "anyOf", "oneOf", "$ref"}
+
+
+def check_schema(schema: Any) -> None:
+    """Raises `ValueError`, naming the keyword, unless decoding can enforce all of it."""
+    Schema(schema)
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(_grammar(schema))
+    if is_error or messages:
+        raise ValueError(f"this cannot be enforced while decoding: {' '.join(messages[0].split())}")
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
+        self._tokenizer = LLTokenizer(tokenizer.definition(), eos_token=sorted(end_tokens) or None)
+
+    def compile(self, schema: JsonSchema) -> Callable[[], Matcher]:
+        """Compiles once. Each matcher is a copy, and shares what the others have worked out."""
+        start = LLMatcher(self._tokenizer, _grammar(schema), log_level=0)
+        return lambda: SchemaMatcher(start.deep_copy())
+
+
+class SchemaMatcher:
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    def forced(self) -> Sequence[int]:
+        return self._matcher.compute_ff_tokens()
+
+    def allowed(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        self._check()
+        return mask
+
+    def accept(self, tokens: Sequence[int]) -> None:
+        if tokens:
+            self._matcher.consume_tokens(list(tokens))
+
+    def is_finished(self) -> bool:
+        self._check()
+        return self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        # A matcher that has failed raises nothing, and looks like one that has finished.
+        if self._matcher.is_error():
+            raise RequestError("grammar_error", f"the grammar failed: {self._matcher.get_error().splitlines()[0]}")
+
+
+def _grammar(schema: JsonSchema) -> str:
+    # With the spacing fixed to what models usually write, keys and punctuation are forced, and none can stall on
+    # whitespace. All three settings are needed for that.
+    return LLMatcher.grammar_from_json_schema(
+        _closed(schema),
+        overrides={"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False, "lenient": False},
+    )
+
+
+def _closed(schema: JsonSchema) -> JsonSchema:
+    """The schema with no keys but the listed ones, which JSON Schema would allow and no column would hold."""
+    schema = copy.deepcopy(schema)
+    parts = list(subschemas(schema))
+    for part in parts:
+        part.pop("x-guidance", None)
+    # Where schemas combine, one part's unlisted key may be another's required one.
+    if any(len(part.get("allOf", ())) > 1 or ("properties" in part and _COMBINERS & part.keys()) for part in parts):
+        return schema
+    for part in parts:
+        listed = part.get("properties", {}).keys()
+        if listed and listed >= set(part.get("required", ())) and len(listed) >= part.get("minProperties", 0):
+            part.setdefault("additionalProperties", False)
+    return schema

@@ -1,0 +1,78 @@
+"""Labels: checking a set of them, and finding their tokens after a prompt."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from prefixflow.engine.tree import Tokens
+from prefixflow.pipeline.answers.decoding import Decoding, load_decoding
+from prefixflow.pipeline.errors import RowError
+from prefixflow.pipeline.prompts.encoding import last_word_end
+from prefixflow.pipeline.prompts.tokenizer import Tokenizer
+
+Labels = dict[str, str | None]
+"""Each label, with its description if it has one."""
+
+
+def label_text(value: Any) -> str:
+    """A number or a boolean as the label that spells it."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def check_labels(given: Any) -> Labels:
+    """From a list of labels or of `{label: description}`, or one such mapping. Raises `ValueError`."""
+    if not isinstance(given, Mapping | list | tuple) or not given:
+        raise ValueError("expected a list of labels, or label: description pairs")
+    items = [given] if isinstance(given, Mapping) else given
+    labels: Labels = {}
+    for item in items:
+        for value, description in item.items() if isinstance(item, Mapping) else [(item, None)]:
+            if not isinstance(value, str | int | float) or not (label := label_text(value)).strip():
+                raise ValueError(f"a label must be text that is not empty, but one is {value!r}")
+            if label in labels:
+                raise ValueError(f"the label '{label}' is repeated")
+            labels[label] = None if description is None else str(description)
+    return labels
+
+
+class LabelFitter:
+    """A label's tokens are those that the tokenizer gives it behind the prompt, not alone.
+
+    The two can merge: after `Answer: ` the space belongs to the label's first token. The prompt then gives up its last
+    tokens, and each label starts with its own spelling of them.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._behind_tail = lru_cache(maxsize=1024)(self._behind)
+
+    def fit(self, text: str, prompt: Tokens, decoding: Decoding) -> tuple[Tokens, Decoding]:
+        """The prompt less what it gives up, and the decoding with its labels' tokens. Raises `RowError`."""
+        # Only what follows the last word can merge. Behind a stand-in word, most rows have the same such tail.
+        if end := last_word_end(text, len(text)):
+            tail, given_up, fitted = self._behind_tail(f"a{text[end:]}", decoding.stored)
+            if given_up < len(tail) <= len(prompt) and prompt[len(prompt) - len(tail) + 1 :].tolist() == tail[1:]:
+                return prompt[: len(prompt) - given_up], fitted
+        _, given_up, fitted = self._behind(text, decoding.stored)
+        return prompt[: len(prompt) - given_up], fitted
+
+    def _behind(self, text: str, stored: str) -> tuple[list[int], int, Decoding]:
+        decoding = load_decoding(stored)
+        labels = self._tokenizer.escape(list(decoding.labels or ()))
+        alone, *joined = self._tokenizer.encode_many([text, *(text + label for label in labels)])
+        kept = min(_shared(alone, tokens[:-1]) for tokens in joined)
+        label_tokens = tuple(tuple(tokens[kept:]) for tokens in joined)
+        if len(set(label_tokens)) < len(label_tokens):
+            raise RowError("invalid_labels", "the model's tokenizer gives two of the labels the same tokens")
+        fitted = Decoding(
+            labels=decoding.labels,
+            scores=decoding.scores,
+            label_tokens=label_tokens,
+            max_tokens=max(map(len, label_tokens)) + 1,
+        )
+        return alone, len(alone) - kept, fitted
+
+
+def _shared(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -1,0 +1,97 @@
+"""A task's examples: read, checked against its labels or schema, and perhaps sampled."""
+
+import hashlib
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from prefixflow.pipeline.answers.labels import Labels, label_text
+from prefixflow.pipeline.answers.schema import Schema
+from prefixflow.pipeline.errors import JobError, suggestion
+from prefixflow.pipeline.job.files import JobFiles
+from prefixflow.pipeline.job.spec import Task
+from prefixflow.pipeline.prompts.layout import Shot
+from prefixflow.pipeline.prompts.messages import without_nulls
+from prefixflow.pipeline.prompts.template import to_json
+from prefixflow.pipeline.tables.rows import describe
+from prefixflow.pipeline.tasks.kinds import Kind
+
+logger = logging.getLogger(__name__)
+
+
+def examples_of(name: str, task: Task, kind: Kind, seed: int, files: JobFiles) -> list[Shot]:
+    place = f"tasks.{name}.examples"
+    if isinstance(task.examples, str):
+        rows = files.rows(task.examples, place, ["user", "assistant"])
+    else:
+        rows = [example.model_dump() for example in task.examples]
+    spell = _speller(kind)
+    shots = []
+    for index, row in enumerate(rows):
+        try:
+            shots.append(Shot(_text(row["user"], "user"), spell(row["assistant"])))
+        except ValueError as error:
+            raise JobError(f"{place}, example {index}: {error}") from None
+    if task.examples_per_label and kind.labels:
+        return _balanced(shots, kind.labels, task.examples_per_label, seed, place)
+    return shots
+
+
+def _speller(kind: Kind) -> Callable[[Any], str]:
+    """Gives an example's answer in exactly the form that the model will be held to. It raises `ValueError`."""
+    labels, decoding = kind.labels or {}, kind.decoding
+
+    def label(value: Any) -> str:
+        if (text := label_text(value)) not in labels:
+            raise ValueError(f"'{text}' is not one of the labels.{suggestion(text, labels)}")
+        return text
+
+    def label_list(value: Any) -> str:
+        if isinstance(value, str) and value not in labels and value.startswith("["):
+            value = json.loads(value)
+        return to_json([label(item) for item in (value if isinstance(value, list) else [value])])
+
+    if labels:
+        return label_list if decoding.is_label_list else label
+    if decoding.json_schema is None:
+        return lambda value: _text(value, "assistant")
+    schema, order = Schema(decoding.json_schema), list(decoding.json_schema.get("properties", ()))
+
+    def json_text(value: Any) -> str:
+        if isinstance(value, str):
+            if fault := schema.fault(value):
+                raise ValueError(f"its answer {fault}")
+            value = json.loads(value)
+        elif (fault := schema.fault(to_json(value))) and schema.fault(to_json(value := without_nulls(value))):
+            raise ValueError(f"its answer {fault}")
+        # The grammar writes keys in the schema's order.
+        return to_json({key: value[key] for key in order if key in value} | value if isinstance(value, dict) else value)
+
+    return json_text
+
+
+def _text(value: Any, key: str) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"its '{key}' must be text, not {describe(value)}")
+    return value
+
+
+def _balanced(shots: list[Shot], labels: Labels, count: int, seed: int, place: str) -> list[Shot]:
+    """`count` for each label, in rounds of one each.
+
+    The choice is by a seeded hash of each example, so it depends neither on the table's order nor on a library's
+    generator, and changes little when the table grows.
+    """
+
+    def lot(shot: Shot) -> bytes:
+        return hashlib.sha256(to_json([seed, *shot]).encode()).digest()
+
+    by_label = defaultdict(list)
+    for shot in sorted(set(shots), key=lot):
+        by_label[shot.assistant].append(shot)
+    if short := [label for label in labels if len(by_label[label]) < count]:
+        logger.warning("%s has fewer than %d examples of: %s", place, count, ", ".join(short))
+    rounds = ([own[turn] for own in by_label.values() if turn < len(own)] for turn in range(min(count, len(shots))))
+    return [shot for chosen in rounds for shot in sorted(chosen, key=lambda shot: lot(shot)[::-1])]
