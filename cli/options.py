@@ -29,6 +29,10 @@ Dtype = Annotated[
     str | None,
     Option(metavar="NAME", help="float32, bfloat16 or float16. Default: float32 on a CPU, bfloat16 on a GPU."),
 ]
+Attention = Annotated[
+    str | None,
+    Option(metavar="NAME", help="auto, portable or triton. Default: auto, which is Triton on a GPU if it works there."),
+]
 KvMemory = Annotated[
     str | None, Option(metavar="SIZE", help="The KV pool's size, such as 512MB. Default: sized from free memory.")
 ]

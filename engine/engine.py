@@ -11,22 +11,18 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from prefixflow.engine.attention.backend import Backend
-from prefixflow.engine.attention.portable import PortableAttention
-from prefixflow.engine.decoding.sampler import read_logits
+from prefixflow.engine.decoding.sampler import Readout
 from prefixflow.engine.decoding.settings import GREEDY, Sampling
 from prefixflow.engine.decoding.text import TextDecoder
 from prefixflow.engine.errors import EngineError, RequestError
-from prefixflow.engine.kv import make_pool, slot_bytes
-from prefixflow.engine.memory import default_kv_bytes, is_out_of_memory
+from prefixflow.engine.memory import is_out_of_memory
 from prefixflow.engine.models.config import context_window, end_tokens, rotary_switch
-from prefixflow.engine.models.loading import choose_device, choose_dtype, load_model
-from prefixflow.engine.models.model import Model
+from prefixflow.engine.models.loading import check_attention, choose_device, choose_dtype, load_model
 from prefixflow.engine.models.plain import PlainRunner
-from prefixflow.engine.models.probe import Probe
-from prefixflow.engine.models.stock import StockModel
 from prefixflow.engine.request import Completion, Request
-from prefixflow.engine.scheduler import Scheduler
+from prefixflow.engine.runners.eager import Runner
+from prefixflow.engine.runners.startup import Startup, on_device
+from prefixflow.engine.scheduler import Batch, Scheduler
 from prefixflow.engine.tree import tree_order
 
 logger = logging.getLogger(__name__)
@@ -45,10 +41,12 @@ class Engine:
         dtype: `float32`, `bfloat16` or `float16`. By default float32 on a CPU and bfloat16 on a GPU.
         kv_memory: The size of the KV pool in bytes. By default it is sized from free memory.
         share: False reuses nothing, with the same batching.
+        attention: `portable`, `triton`, or `auto` for Triton on a GPU if it passes its check at start-up.
+        fuse: False runs the stock transformers model even where the fused forward could.
         step_tokens: The most tokens in one forward pass.
     """
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def __init__(
         self,
         model: str | Path | PreTrainedModel,
@@ -58,13 +56,18 @@ class Engine:
         dtype: str | None = None,
         kv_memory: int | None = None,
         share: bool = True,
+        attention: str = "auto",
+        fuse: bool = True,
         step_tokens: int | None = None,
     ) -> None:
+        self._device = choose_device(device) if isinstance(model, str | Path) else model.device
+        check_attention(attention, self._device)
         if isinstance(model, str | Path):
-            place = choose_device(device)
-            model = load_model(model, revision, place, choose_dtype(dtype, place))
+            model = load_model(model, revision, self._device, choose_dtype(dtype, self._device))
         model.eval()
         self.end_tokens = end_tokens(model)
+        self.forward_tokens = 0
+        """Tokens run through the model so far, also for requests that have not ended."""
         self.discarded_tokens = 0
         """Tokens of steps that had to be run again."""
         self._window = context_window(model.config)
@@ -72,29 +75,27 @@ class Engine:
         # Spans of different engines meet in one run's records, so each engine counts from its own random start.
         self._spans = itertools.count(secrets.randbits(62))
         self._refused: list[Completion] = []
-        self._plain = PlainRunner(model)
         self._plain_queue: deque[Request] = deque()
         self._rotary_switch = rotary_switch(model.config)
         self._warned_of_switch = False
 
-        self._backend: Backend = PortableAttention
-        self._model = _tree_model(model, self._backend)
-        self.attention = "portable" if self._model else "transformers"
+        kind = self._device.type
+        with on_device(self._device):
+            self._setup = setup = Startup(model, attention).set_up(
+                fuse, kv_memory, step_tokens or _STEP_TOKENS[kind], _STEP_READS[kind]
+            )
+        self.attention = setup.attention if setup else "transformers"
         """The attention back end that runs."""
-        shapes = self._model.kv_shapes if self._model else []
-        self._slot_bytes = max(1, slot_bytes(shapes, model.dtype))
-        capacity = (default_kv_bytes(model.device) if kv_memory is None else kv_memory) // self._slot_bytes
-        try:
-            self._pool = make_pool(shapes, capacity, model.dtype, model.device)
-        except RuntimeError as error:
-            raise EngineError(f"no room for a KV pool of {self._size(capacity)}: lower --kv-memory") from error
+        self.forward = setup.forward if setup else "stock"
+        """`stock`, `fused`, or `graphs`, which is fused and captured."""
+        # Only kept if it can be needed, since the fused forward may have its own copy of the weights.
+        self._plain = PlainRunner(model) if setup is None or self._rotary_switch else None
+        capacity, max_tokens = (setup.capacity, setup.max_tokens) if setup else (0, 1)
         self._scheduler = Scheduler(
-            capacity,
-            self._spans,
-            share=share,
-            max_tokens=step_tokens or _STEP_TOKENS[model.device.type],
-            max_reads=_STEP_READS[model.device.type],
+            capacity, self._spans, share=share, max_tokens=max_tokens, max_reads=_STEP_READS[kind]
         )
+        self._runs_ahead = kind == "cuda" or self.attention == "triton"
+        self._in_flight: tuple[Batch, Readout] | None = None
 
     @property
     def waiting(self) -> int:
@@ -135,23 +136,37 @@ class Engine:
     def step(self) -> list[Completion]:
         """Run one forward pass, and return the requests that ended."""
         ended, self._refused = self._refused, []
-        if self._model and (self._scheduler.running or self._scheduler.waiting):
-            ended += self._step_tree(self._model)
-        elif self._plain_queue:
-            ended.append(self._run_plain(self._plain_queue.popleft()))
+        with on_device(self._device):
+            if self._setup and (self._scheduler.running or self._scheduler.waiting):
+                ended += self._step_tree(self._setup.runner)
+            elif self._plain and self._plain_queue:
+                ended.append(self._run_plain(self._plain, self._plain_queue.popleft()))
         return ended
 
-    def _step_tree(self, model: Model) -> list[Completion]:
-        batch = self._scheduler.schedule()
+    def _step_tree(self, runner: Runner) -> list[Completion]:
+        current, self._in_flight = self._in_flight or self._launch(runner), None
+        if current is None:
+            return []
+        batch, readout = current
+        if self._runs_ahead:
+            # The next step is prepared and queued while this one runs, so the device never waits for the host.
+            self._scheduler.look_ahead(batch)
+            self._in_flight = self._launch(runner, readout.picks if batch.reads else None)
+        return self._scheduler.deliver(batch, readout.wait())
+
+    def _launch(self, runner: Runner, picks: torch.Tensor | None = None) -> tuple[Batch, Readout] | None:
+        if (batch := self._scheduler.schedule()) is None:
+            return None
         try:
-            logits = model.forward(batch.step, self._pool, self._backend(batch.step))
-            readings = read_logits(logits, batch.reads) if batch.reads else []
+            readout = Readout(runner(batch.step, picks), batch.reads)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             self._shrink(len(batch.step.tokens))
-            return []
-        return self._scheduler.commit(batch, readings)
+            return None
+        self._scheduler.commit(batch)
+        self.forward_tokens += len(batch.step.tokens)
+        return batch, readout
 
     def _shrink(self, tokens: int) -> None:
         if tokens == 1:
@@ -160,14 +175,16 @@ class Engine:
         self._scheduler.max_tokens = tokens // 2
         logger.warning("Out of memory on a step of %d tokens. Going on with steps of %d.", tokens, tokens // 2)
 
-    def _run_plain(self, request: Request) -> Completion:
+    def _run_plain(self, plain: PlainRunner, request: Request) -> Completion:
         try:
-            return self._plain.run(request, next(self._spans))
+            completion = plain.run(request, next(self._spans))
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             message = f"out of memory on a prompt of {len(request.prompt):,} tokens"
             return Completion(request.id, error=RequestError("out_of_memory", message))
+        self.forward_tokens += completion.computed_tokens + completion.decode_tokens
+        return completion
 
     def _queue_for(self, request: Request) -> deque[Request]:
         """The queue that can run a request. Raises `RequestError` if neither can."""
@@ -179,7 +196,7 @@ class Engine:
             raise RequestError("invalid_token", f"the prompt has a token outside the model's {self._vocabulary:,}")
         if self._window and length > self._window:
             raise RequestError("too_long", f"prompt and answer take {length:,} tokens; the window is {self._window:,}")
-        if self._model is None:
+        if self._setup is None:
             return self._plain_queue
         if self._rotary_switch and length > self._rotary_switch:
             if not self._warned_of_switch:
@@ -190,29 +207,11 @@ class Engine:
                     self._rotary_switch,
                 )
             return self._plain_queue
-        needed, capacity = len(prompt) + decoder.room, self._scheduler.tree.slots.capacity
+        needed, capacity = len(prompt) + decoder.room, self._setup.capacity
         if needed > capacity:
             raise RequestError(
                 "kv_memory",
-                f"the request needs KV memory for {needed:,} tokens ({self._size(needed)}), "
+                f"the request needs KV memory for {needed:,} tokens ({needed * self._setup.slot_bytes / 1e6:,.1f} MB), "
                 f"but the pool holds {capacity:,}: raise --kv-memory",
             )
         return self._scheduler.waiting
-
-    def _size(self, slots: int) -> str:
-        return f"{slots * self._slot_bytes / 1e6:,.1f} MB"
-
-
-def _tree_model(model: PreTrainedModel, backend: Backend) -> Model | None:
-    """The model made ready to run on the tree. None, after a warning, if it would not run right there."""
-    try:
-        stock = StockModel(model)
-        if Probe(model).passes(stock, backend):
-            return stock
-        reason = "its logits on a shared prefix differ from its own"
-    except Exception as error:  # An unknown architecture can fail in any way, and transformers may still run it.
-        reason = str(error)
-    logger.warning(
-        "%s cannot share prefixes: %s. Requests run one at a time through transformers.", type(model).__name__, reason
-    )
-    return None

@@ -23,11 +23,6 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
-def default_kv_bytes(device: torch.device) -> int:
-    """Most of a GPU's free memory, or half of the host's, of which only the slots in use become resident."""
-    return int(free_bytes(device) * (0.8 if device.type == "cuda" else 0.5))
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     # PyTorch's CPU allocator raises a plain RuntimeError.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

@@ -6,63 +6,14 @@ step as, the tokens below it.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from prefixflow.engine.decoding.decoder import Branch, Feed, Read, Reading
-from prefixflow.engine.request import Completion, Generation, Request, SpanUse
-from prefixflow.engine.slots import cut
+from prefixflow.engine.decoding.decoder import Read, Reading
+from prefixflow.engine.request import Completion, Request
+from prefixflow.engine.running import Piece, Running
 from prefixflow.engine.step import Step, StepBuilder
 from prefixflow.engine.tree import Node, PrefixTree
-
-
-@dataclass(slots=True)
-class Piece:
-    """Tokens that wait for the model."""
-
-    node: Node
-    position: int
-    tokens: Sequence[int]
-    reads: Sequence[Read]
-    """For the last tokens."""
-
-
-class Running:
-    """An admitted request."""
-
-    __slots__ = ("branches", "generation", "leaf", "pieces", "prompt_length", "readings")
-
-    def __init__(self, request: Request, leaf: Node) -> None:
-        self.generation = Generation(request, leaf.span)
-        self.leaf = leaf
-        self.prompt_length = leaf.end
-        self.branches: dict[Branch, Node] = {}
-        self.readings: list[Reading] = []
-        self.pieces = deque([Piece(leaf, leaf.start, leaf.prompt.tolist(), ())])
-        used = {node.span: node.end for node in reversed(list(leaf.path())[1:])}
-        starts = [0, *used.values()]
-        self.generation.completion.cached_tokens = leaf.start
-        self.generation.completion.uses = [SpanUse(s, end - starts[i]) for i, (s, end) in enumerate(used.items())]
-        self.queue(self.generation.start())
-
-    def queue(self, feeds: Sequence[Feed]) -> None:
-        for feed in feeds:
-            tokens, reads = feed.tokens, feed.reads
-            if len(reads) > len(tokens):
-                self.pieces[0].reads, reads = reads[:1], reads[1:]
-            if tokens:
-                node = self.leaf if feed.branch is None else self._node(feed.branch)
-                self.pieces.append(Piece(node, node.start + node.length, tokens, reads))
-                node.length += len(tokens)
-
-    def _node(self, branch: Branch) -> Node:
-        """A branch's node. A new one takes its slots from the far end of the leaf's room."""
-        if branch not in self.branches:
-            parent = self.leaf if branch.parent is None else self._node(branch.parent)
-            kept = sum(extent.length for extent in self.leaf.extents) - branch.room
-            self.leaf.extents, extents = cut(self.leaf.extents, kept)
-            self.branches[branch] = Node(parent, parent.end, 0, extents)
-        return self.branches[branch]
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +22,7 @@ class Batch:
 
     step: Step
     reads: list[Read]
-    shares: dict[Running, int]
-    """Each request in it, with its number of tokens."""
+    pieces: list[Piece]
 
 
 class Scheduler:
@@ -89,57 +39,61 @@ class Scheduler:
         # In depth-first order the next prompt shares most with the last one, so that path is kept for it.
         self._last = self.tree.hold(self.tree.root)
 
-    def schedule(self) -> Batch:
-        """The next step. Nothing counts as done until `commit`, so a step that fails can be scheduled again."""
+    def schedule(self) -> Batch | None:
+        """The next step, if any work is ready. Until `commit`, a step that fails can be scheduled again."""
         # Admission splits nodes, so all the work is chosen before any of it is laid out.
-        chosen = list(self._choose())
-        builder, reads, shares = StepBuilder(), list[Read](), dict[Running, int]()
-        for running, piece, count in chosen:
-            first, unread = len(builder.tokens), len(piece.tokens) - len(piece.reads)
-            if count > unread:
-                builder.logit_rows += range(first + unread, first + count)
-                reads += piece.reads[: count - unread]
-            _add(builder, piece.node, piece.position, piece.tokens[:count])
-            shares[running] = shares.get(running, 0) + count
-        return Batch(builder.build(), reads, shares)
+        if not (pieces := self._choose()):
+            return None
+        builder, reads = StepBuilder(), list[Read]()
+        add, tokens, logit_rows = builder.add, builder.tokens, builder.logit_rows
+        for piece in pieces:
+            if piece.position >= piece.node.start:
+                add(piece.node, piece.position, piece.tokens)
+            else:
+                _add_across_splits(builder, piece)
+            if len(piece.reads) == 1:
+                logit_rows.append(len(tokens) - 1)
+            else:
+                logit_rows += range(len(tokens) - len(piece.reads), len(tokens))
+            reads += piece.reads
+        return Batch(builder.build(), reads, pieces)
 
-    def commit(self, batch: Batch, readings: list[Reading]) -> list[Completion]:
-        """Count a step that ran, hand its readings to the decoders, and return the requests that ended."""
+    def commit(self, batch: Batch) -> None:
+        """Count a step that the device has taken."""
+        for piece in batch.pieces:
+            piece.owner.count(piece)
+
+    def look_ahead(self, batch: Batch) -> None:
+        """Queue each pick of a committed batch that its decoder has promised to feed, as `~index`."""
+        index = -1
+        for piece in batch.pieces:
+            index += len(piece.reads)
+            if piece.reads and piece.reads[-1].ahead and piece.owner in self.running:
+                piece.owner.queue_guess(~index, piece.reads[-1].following())
+
+    def deliver(self, batch: Batch, readings: list[Reading]) -> list[Completion]:
+        """Hand a committed batch's readings to the decoders, and return the requests that ended."""
         ended, offset = [], 0
-        for running, count in batch.shares.items():
-            completion, pieces = running.generation.completion, running.pieces
-            while count:
-                piece = pieces.popleft()
-                done = min(count, len(piece.tokens))
-                read = max(0, done - len(piece.tokens) + len(piece.reads))
-                if done < len(piece.tokens):
-                    pieces.appendleft(Piece(piece.node, piece.position + done, piece.tokens[done:], piece.reads[read:]))
-                if piece.position < running.prompt_length:
-                    completion.computed_tokens += done
-                else:
-                    completion.decode_tokens += done
-                running.readings += readings[offset : offset + read]
-                offset, count = offset + read, count - done
-            if not pieces:
-                running.queue(running.generation.advance(running.readings))
-                running.readings = []
-            if not pieces:
+        for piece in batch.pieces:
+            running, start = piece.owner, offset
+            offset += len(piece.reads)
+            # A request that ended may still have had a token in this step.
+            if running in self.running and not running.receive(piece, readings[start:offset]):
                 self._retire(running)
-                ended.append(completion)
+                ended.append(running.generation.completion)
         return ended
 
-    def _choose(self) -> Iterator[tuple[Running, Piece, int]]:
-        """The pieces of the next step, each with how many of its tokens fit the budgets."""
-        tokens_left, reads_left = self.max_tokens, self.max_reads
+    def _choose(self) -> list[Piece]:
+        """The pieces of the next step. The last is cut where a budget ends."""
+        chosen, tokens_left, reads_left = [], self.max_tokens, self.max_reads
         for running in self._in_order():
             for piece in running.pieces:
-                unread = len(piece.tokens) - len(piece.reads)
-                count = min(len(piece.tokens), tokens_left, unread + reads_left)
-                yield running, piece, count
-                tokens_left -= count
-                reads_left -= max(0, count - unread)
-                if not tokens_left or not reads_left:
-                    return
+                tokens_left -= len(piece.tokens)
+                reads_left -= len(piece.reads)
+                if tokens_left <= 0 or reads_left <= 0:
+                    return [*chosen, running.cut(piece, len(piece.tokens) + min(tokens_left, reads_left))]
+                chosen.append(piece)
+        return chosen
 
     def _in_order(self) -> Iterator[Running]:
         """The running requests, then new ones for as long as the caller wants more and they fit."""
@@ -171,11 +125,8 @@ class Scheduler:
         self.tree.release(running.leaf)
 
 
-def _add(builder: StepBuilder, node: Node, position: int, tokens: Sequence[int]) -> None:
-    """Add a piece, whose first tokens are in its node's ancestors if a later prompt has split the node."""
-    if position >= node.start:
-        builder.add(node, position, tokens)
-        return
-    for part in reversed(list(node.path())):
-        if inside := tokens[max(0, part.start - position) : max(0, part.end - position)]:
-            builder.add(part, max(position, part.start), inside)
+def _add_across_splits(builder: StepBuilder, piece: Piece) -> None:
+    """Add a piece whose first tokens are in its node's ancestors, because a later prompt has split the node."""
+    for part in reversed(list(piece.node.path())):
+        if inside := piece.tokens[max(0, part.start - piece.position) : max(0, part.end - piece.position)]:
+            builder.add(part, max(piece.position, part.start), inside)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from prefixflow.engine.errors import EngineError
 from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.options import Options
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -32,7 +33,7 @@ class ModelInfo:
     tokenizer: "PreTrainedTokenizerFast"
 
     @classmethod
-    def inspect(cls, name: str, revision: str | None, folder: Path, device: str | None, dtype: str | None) -> Self:
+    def inspect(cls, name: str, revision: str | None, folder: Path, options: Options) -> Self:
         """`folder` is what a path in `name` is relative to. Raises `JobError`."""
         path = folder / Path(name).expanduser()
         if path.is_dir():
@@ -45,11 +46,12 @@ class ModelInfo:
         from transformers.utils.hub import cached_file
 
         from prefixflow.engine.models.config import context_window
-        from prefixflow.engine.models.loading import choose_device, choose_dtype, load_config
+        from prefixflow.engine.models.loading import check_attention, choose_device, choose_dtype, load_config
 
         try:
-            place = choose_device(device)
-            precision = choose_dtype(dtype, place)
+            place = choose_device(options.device)
+            check_attention(options.attention, place)
+            precision = choose_dtype(options.dtype, place)
             config = load_config(name, revision)
         except EngineError as error:
             raise JobError(str(error)) from None

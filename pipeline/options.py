@@ -23,6 +23,7 @@ class Options(Settings):
     cache: Literal["off", "prefix"] = "prefix"
     device: str | None = None
     dtype: str | None = None
+    attention: Literal["auto", "portable", "triton"] = "auto"
     kv_memory: Annotated[ByteSize, Field(gt=0)] | None = None
     shard_rows: PositiveInt | None = None
     max_failed: str = "0"

@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 
 def _style() -> dict[str, Any]:
     """A log file gets a line now and then, not ten a second."""
-    return {"dynamic_ncols": True, "smoothing": 0, "miniters": 1, "mininterval": 0.2 if sys.stderr.isatty() else 30}
+    return {"dynamic_ncols": True, "smoothing": 0, "miniters": 0, "mininterval": 0.2 if sys.stderr.isatty() else 30}
 
 
 def counting(items: Iterable[Item], label: str, unit: str, total: int | None = None) -> Iterable[Item]:
@@ -29,14 +29,14 @@ class AnswerBar:
         self._bar = tqdm(desc="Answering", total=total, initial=done, unit=unit, bar_format=shape, **_style())
         self._prompt = self._cached = self._forward = 0
 
-    def add(self, entry: Entry) -> None:
-        self._prompt += entry.prompt_tokens
-        self._cached += entry.cached_tokens
-        self._forward += entry.computed_tokens + entry.decode_tokens
+    def add(self, forward_tokens: int, finished: list[Entry]) -> None:
+        self._prompt += sum(entry.prompt_tokens for entry in finished)
+        self._cached += sum(entry.cached_tokens for entry in finished)
+        self._forward += forward_tokens
         rate = self._forward / max(self._bar.format_dict["elapsed"], 1e-3)
         reused = self._cached / max(self._prompt, 1)
         self._bar.set_postfix_str(f"{rate:,.0f} tokens/s computed, {reused:.0%} reused", refresh=False)
-        self._bar.update()
+        self._bar.update(len(finished))
 
     def close(self) -> None:
         self._bar.close()

@@ -35,6 +35,7 @@ class Worker:
                 revision=model.commit,
                 device=model.device,
                 dtype=model.dtype,
+                attention=options.attention,
                 kv_memory=options.kv_memory,
                 share=options.cache != "off",
             )
@@ -50,9 +51,12 @@ class Worker:
         self._reported_discards = 0
 
     def answer(
-        self, shards: Iterable[list[Planned]], on_entry: Callable[[Entry], None]
+        self, shards: Iterable[list[Planned]], on_step: Callable[[int, list[Entry]], None]
     ) -> Iterator[tuple[list[Entry], Effort]]:
-        """Each shard's entries, in the shards' order, so that a span is stored before any use of it."""
+        """Each shard's entries, in the shards' order, so that a span is stored before any use of it.
+
+        `on_step` gets the number of tokens that each step ran, and the entries that it finished.
+        """
         upcoming = iter(shards)
         started: deque[_Shard] = deque()
         while True:
@@ -63,10 +67,12 @@ class Worker:
             if len(started[0].entries) == started[0].size:
                 yield started.popleft().entries, self._effort()
                 continue
+            before, finished = self._engine.forward_tokens, []
             for completion in self._step():
                 request, shard = self._submitted.pop(completion.id)
-                shard.entries.append(self._entry(request, completion))
-                on_entry(shard.entries[-1])
+                finished.append(self._entry(request, completion))
+                shard.entries.append(finished[-1])
+            on_step(self._engine.forward_tokens - before, finished)
 
     def _submit(self, requests: list[Planned]) -> _Shard:
         shard, ready = _Shard(len(requests)), []
@@ -115,6 +121,7 @@ class Worker:
         effort = Effort(
             attempt=self._attempt,
             attention=self._engine.attention,
+            forward=self._engine.forward,
             load_seconds=self._load_seconds,
             engine_seconds=self._engine_seconds,
             discarded_tokens=self._engine.discarded_tokens - self._reported_discards,

@@ -60,7 +60,7 @@ class Workload:
 def _inspect_model(job: Job, options: Options) -> ModelInfo:
     if options.model:
         revision = job.revision if options.model == job.model else None
-        return ModelInfo.inspect(options.model, revision, Path.cwd(), options.device, options.dtype)
+        return ModelInfo.inspect(options.model, revision, Path.cwd(), options)
     if not job.model:
         raise JobError("the job has no model: pass --model with a hub name or a folder, or set the 'model' key")
-    return ModelInfo.inspect(job.model, job.revision, job.folder, options.device, options.dtype)
+    return ModelInfo.inspect(job.model, job.revision, job.folder, options)

@@ -16,6 +16,7 @@ from torch.nn.functional import embedding_bag
 from prefixflow.engine.attention.backend import Scoring
 from prefixflow.engine.kv import LayerKV
 from prefixflow.engine.step import Indices, Step, ranges
+from prefixflow.engine.transfer import upload
 
 _GATHER_TILE = 8
 """Queries that share one list of gathered keys."""
@@ -187,7 +188,7 @@ class _Plan:
         return np.add.outer(np.arange(len(self._keys)) * stride, rows)
 
     def _tensor(self, array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(array).to(self._keys.device, non_blocking=True)
+        return upload(array, self._keys.device)
 
 
 def _group_by(groups: Indices, count: int) -> tuple[Indices, NDArray[np.bool_]]:

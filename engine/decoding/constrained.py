@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from prefixflow.engine.decoding.decoder import Answer, Decoding, Feed
-from prefixflow.engine.decoding.text import TextDecoder, picks
+from prefixflow.engine.decoding.text import TextDecoder, first_pick
 from prefixflow.engine.tree import Tokens
 
 
@@ -30,7 +30,7 @@ class ConstrainedDecoder(TextDecoder):
 
     def decode(self, prompt: Tokens) -> Decoding:
         matcher, answer, fed = self.new_matcher(), list[int](), None
-        reads = picks(self.sampling, prompt, answer)
+        read = first_pick(self.sampling, prompt, answer)
         while True:
             forced = matcher.forced()
             matcher.accept(forced)
@@ -38,8 +38,8 @@ class ConstrainedDecoder(TextDecoder):
             is_whole = matcher.is_finished() or bool(self.should_stop and self.should_stop(answer))
             if is_whole or len(answer) >= self.max_tokens:
                 break
-            (reading,) = yield (Feed(answer[fed:], (replace(next(reads), allowed=matcher.allowed()),)),)
-            fed = len(answer)
+            (reading,) = yield (Feed(answer[fed:], (replace(read, allowed=matcher.allowed()),)),)
+            fed, read = len(answer), read.following()
             answer.append(reading.token)
             if reading.token in self.end_tokens:
                 return Answer(answer, "stop")

@@ -11,6 +11,9 @@ from typing import NamedTuple, Protocol
 from prefixflow.engine.decoding.settings import GREEDY, Sampling
 from prefixflow.engine.tree import Tokens
 
+_MULTIPLIER, _LOW_64_BITS = 6364136223846793005, 2**64 - 1
+"""A full-period linear congruential generator. The sampler hashes each draw."""
+
 
 @dataclass(slots=True)
 class Read:
@@ -28,6 +31,15 @@ class Read:
     """A bit for each token that may be picked, lowest bit first."""
     scored: Sequence[int] = ()
     """Tokens whose log-probabilities are wanted, as the model gives them."""
+    ahead: int = 0
+    """A promise: if the decoder goes on, it feeds just this pick and asks for `following()`, this many more times.
+
+    The engine can then run the next step before the host has seen the pick.
+    """
+
+    def following(self) -> "Read":
+        draw = (self.draw * _MULTIPLIER + 1) & _LOW_64_BITS
+        return Read(self.sampling, draw, self.prompt, self.answer, None, (), self.ahead and self.ahead - 1)
 
 
 class Reading(NamedTuple):

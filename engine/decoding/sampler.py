@@ -10,22 +10,38 @@ from torch.nn.functional import pad
 
 from prefixflow.engine.decoding.decoder import Read, Reading
 from prefixflow.engine.decoding.settings import GREEDY
+from prefixflow.engine.transfer import Download, upload
 
 _GROUP = 256
 _LOW_32_BITS = 0xFFFFFFFF
 
 
+class Readout:
+    """A step's readings on their way to the host. Making one queues the work, and only `wait` blocks."""
+
+    def __init__(self, logits: Tensor, reads: Sequence[Read]) -> None:
+        """`logits` [reads, vocabulary] may be overwritten."""
+        self._reads = reads
+        logits = logits.float()
+        logprobs = _score(logits, reads)
+        self.picks = _pick(logits, reads) if reads else logits.new_empty(0, dtype=torch.int64)
+        """The next tokens [reads], still on the device."""
+        # float64 holds token ids exactly, so both go to the host together.
+        self._download = Download(torch.cat([self.picks.double(), logprobs.double()]))
+
+    def wait(self) -> list[Reading]:
+        values, offset = self._download.wait(), len(self._reads)
+        if len(values) == offset:
+            return [Reading(int(token)) for token in values]
+        readings = []
+        for token, read in zip(values, self._reads, strict=False):
+            readings.append(Reading(int(token), values[offset : offset + len(read.scored)]))
+            offset += len(read.scored)
+        return readings
+
+
 def read_logits(logits: Tensor, reads: Sequence[Read]) -> list[Reading]:
-    """One reading for each row of `logits` [reads, vocabulary], which may be overwritten."""
-    logits = logits.float()
-    logprobs = _score(logits, reads)
-    # float64 holds token ids exactly, so both go to the host together.
-    values = torch.cat([_pick(logits, reads).double(), logprobs.double()]).tolist()
-    readings, offset = [], len(reads)
-    for token, read in zip(values, reads, strict=False):
-        readings.append(Reading(int(token), values[offset : offset + len(read.scored)]))
-        offset += len(read.scored)
-    return readings
+    return Readout(logits, reads).wait()
 
 
 def _score(logits: Tensor, reads: Sequence[Read]) -> Tensor:
@@ -33,7 +49,7 @@ def _score(logits: Tensor, reads: Sequence[Read]) -> Tensor:
     pairs = [(row, token) for row, read in enumerate(reads) for token in read.scored]
     if not pairs:
         return logits.new_empty(0)
-    rows, tokens = _upload(pairs, logits, torch.int64).T
+    rows, tokens = upload(pairs, logits.device, torch.int64).T
     return logits[rows, tokens] - logits.logsumexp(-1)[rows]
 
 
@@ -44,7 +60,7 @@ def _pick(logits: Tensor, reads: Sequence[Read]) -> Tensor:
     _restrict(logits, {row: read.allowed for row, read in enumerate(reads) if read.allowed})
     best, tokens = logits.max(-1)
     if sampled := [row for row, read in special if read.sampling.temperature]:
-        rows = _upload(sampled, logits, torch.int64)
+        rows = upload(sampled, logits.device, torch.int64)
         sampled_reads = [reads[row] for row in sampled]
         tokens[rows] = _draw(_filter(logits[rows] - best[rows, None], sampled_reads), sampled_reads)
     return tokens.where(best.isfinite(), -1)
@@ -57,9 +73,9 @@ def _restrict(logits: Tensor, allowed: dict[int, bytes]) -> None:
     vocabulary = logits.shape[1]
     width = -(-vocabulary // 8)
     packed = bytearray().join(bits[:width].ljust(width, b"\0") for bits in allowed.values())
-    bits = _upload(np.frombuffer(packed, np.uint8), logits, torch.uint8).view(len(allowed), width, 1)
+    bits = upload(np.frombuffer(packed, np.uint8), logits.device, torch.uint8).view(len(allowed), width, 1)
     is_set = (bits >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
-    rows = _upload(list(allowed), logits, torch.int64)
+    rows = upload(list(allowed), logits.device, torch.int64)
     logits[rows] = logits[rows].masked_fill_(is_set.flatten(1)[:, :vocabulary] == 0, -torch.inf)
 
 
@@ -76,8 +92,8 @@ def _penalize(logits: Tensor, reads: list[tuple[int, Read]]) -> None:
             deductions = np.pad(deductions, (0, len(tokens) - len(deductions)))
         places.append(np.stack([np.full_like(tokens, row), tokens]))
         amounts.append(np.stack([np.full_like(deductions, sampling.repetition_penalty), deductions]))
-    rows, columns = _upload(np.concatenate(places, axis=1), logits, torch.int64)
-    factor, deduction = _upload(np.concatenate(amounts, axis=1), logits, torch.float32)
+    rows, columns = upload(np.concatenate(places, axis=1), logits.device, torch.int64)
+    factor, deduction = upload(np.concatenate(amounts, axis=1), logits.device, torch.float32)
     seen = logits[rows, columns]
     logits[rows, columns] = torch.where(seen > 0, seen / factor, seen * factor) - deduction
 
@@ -87,7 +103,7 @@ def _filter(logits: Tensor, reads: Sequence[Read]) -> Tensor:
     settings = [read.sampling for read in reads]
     vocabulary = logits.shape[1]
     table = [(max(s.temperature, 1e-20), min(s.top_k or vocabulary, vocabulary), s.top_p, s.min_p) for s in settings]
-    temperature, top_k, top_p, min_p = _upload(table, logits, torch.float32).T[:, :, None]
+    temperature, top_k, top_p, min_p = upload(table, logits.device, torch.float32).T[:, :, None]
     logits = logits / temperature
     floor = min_p.log()
     if any(s.top_k or s.top_p < 1 for s in settings):
@@ -114,7 +130,7 @@ def _draw(logits: Tensor, reads: Sequence[Read]) -> Tensor:
     unless the two best candidates are that close.
     """
     groups = pad(logits, (0, -logits.shape[1] % _GROUP), value=-torch.inf).unflatten(1, (-1, _GROUP))
-    keys = _upload([(read.draw >> 32, read.draw & _LOW_32_BITS) for read in reads], logits, torch.int64)
+    keys = upload([(read.draw >> 32, read.draw & _LOW_32_BITS) for read in reads], logits.device, torch.int64)
     noise = _gumbel(keys, _GROUP + groups.shape[1])
     group = (groups.logsumexp(-1) + noise[:, _GROUP:]).argmax(-1)
     members = groups[torch.arange(len(groups), device=logits.device), group]
@@ -134,7 +150,3 @@ def _mix(bits: Tensor) -> Tensor:
     for _ in range(2):
         bits = ((bits ^ (bits >> 16)) * 0x45D9F3B) & _LOW_32_BITS
     return bits ^ (bits >> 16)
-
-
-def _upload(values: object, beside: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.as_tensor(values, dtype=dtype).to(beside.device, non_blocking=True)

@@ -1,10 +1,8 @@
 """Free text: one token a step, until an end token, a stop string or the limit."""
 
 import hashlib
-import random
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 
 import numpy as np
 
@@ -13,14 +11,14 @@ from prefixflow.engine.decoding.settings import Sampling
 from prefixflow.engine.tree import Tokens
 
 
-def picks(sampling: Sampling, prompt: Tokens, answer: Sequence[int]) -> Iterator[Read]:
-    """The read for each next token of `answer`, which the caller extends as it goes."""
+def first_pick(sampling: Sampling, prompt: Tokens, answer: Sequence[int], ahead: int = 0) -> Read:
+    """The read for the first token of `answer`, which the caller extends as it goes."""
     if not sampling.temperature and not sampling.penalizes:
-        yield from repeat(Read())
-    draws = random.Random(hashlib.sha256(f"{sampling.seed}:".encode() + prompt.tobytes()).digest())
+        return Read(ahead=ahead)
+    draw = int.from_bytes(hashlib.sha256(f"{sampling.seed}:".encode() + prompt.tobytes()).digest()[:8])
     seen = np.unique(prompt) if sampling.repetition_penalty != 1 else None
-    while True:
-        yield Read(sampling, draws.getrandbits(64), seen, answer)
+    # Penalties need each pick on the host before the next.
+    return Read(sampling, draw, seen, answer, ahead=0 if sampling.penalizes else ahead)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +38,11 @@ class TextDecoder:
 
     def decode(self, prompt: Tokens) -> Decoding:
         answer: list[int] = []
-        reads = picks(self.sampling, prompt, answer)
+        read = first_pick(self.sampling, prompt, answer, ahead=self.room)
         for _ in range(self.max_tokens):
-            (reading,) = yield (Feed(answer[-1:], (next(reads),)),)
+            (reading,) = yield (Feed(answer[-1:], (read,)),)
             answer.append(reading.token)
             if reading.token in self.end_tokens or (self.should_stop and self.should_stop(answer)):
                 return Answer(answer, "stop")
+            read = read.following()
         return Answer(answer, "length")

@@ -1,5 +1,7 @@
 """From a name to weights on a device, or to an error that says why not."""
 
+import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,15 @@ def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
     if name not in _DTYPES:
         raise EngineError(f"unknown dtype {name!r}: use {', '.join(_DTYPES)}")
     return _DTYPES[name]
+
+
+def check_attention(name: str, device: torch.device) -> None:
+    if name not in ("auto", "portable", "triton"):
+        raise EngineError(f"unknown attention back end {name!r}: use auto, portable or triton")
+    if name == "triton" and find_spec("triton") is None:
+        raise EngineError("--attention triton needs the triton package, which PyTorch's CUDA builds for Linux bring")
+    if name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise EngineError("--attention triton needs a GPU, or TRITON_INTERPRET=1 to run slowly on a CPU")
 
 
 def load_config(name: str | Path, revision: str | None) -> PreTrainedConfig:

@@ -10,8 +10,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from prefixflow.engine.attention.backend import Attend, Scoring
 from prefixflow.engine.kv import KVPool, LayerShape
 from prefixflow.engine.models.config import sliding_window
-from prefixflow.engine.models.model import on_device
-from prefixflow.engine.step import Step
+from prefixflow.engine.models.model import Inputs
 
 _IMPLEMENTATION = "prefixflow"
 _LAYER_KINDS = {"full_attention", "sliding_attention"}
@@ -39,8 +38,8 @@ class StockModel:
         if len(self.kv_shapes) < config.num_hidden_layers:
             raise CannotShareError("some of its layers are recurrent")
 
-    def forward(self, step: Step, pool: KVPool, attend: Attend) -> Tensor:
-        tokens, positions, slots, logit_rows = on_device(step, self._model.device)
+    def forward(self, inputs: Inputs, logit_rows: Tensor, pool: KVPool, attend: Attend) -> Tensor:
+        tokens, positions, slots = inputs
         layers = iter(pool)
 
         def layer(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:

@@ -40,6 +40,7 @@ def summarize(
         "device_seconds": round(load + engine, 4),
         "workers": 1,
         "attention": "+".join(dict.fromkeys(effort.attention for effort in efforts)) or None,
+        "forward": "+".join(dict.fromkeys(effort.forward for effort in efforts)) or None,
         "metrics": {task: quality.result() for task, quality in merge.quality.items()},
         "name": workload.job.name,
         "job": job_keys(workload),

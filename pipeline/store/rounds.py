@@ -31,6 +31,7 @@ class Effort:
 
     attempt: str
     attention: str
+    forward: str
     load_seconds: float
     engine_seconds: float
     discarded_tokens: int

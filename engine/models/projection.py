@@ -1,0 +1,42 @@
+"""Linear layers with one input, merged into one matrix product."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from prefixflow.engine.memory import free_bytes
+
+_TYPICAL_ROWS = 256
+
+
+def can_pack(model: nn.Module) -> bool:
+    """Whether oneDNN can have its own copy of the weights, laid out for its kernels.
+
+    PyTorch's default product repacks the weights on every call, which dominates at the few rows of a decode step.
+    """
+    weights = list(model.parameters())
+    if not (weights[0].is_cpu and weights[0].dtype == torch.float32 and torch.backends.mkldnn.is_available()):
+        return False
+    return free_bytes(weights[0].device) > 1.5 * sum(weight.nbytes for weight in weights)
+
+
+class Projection:
+    def __init__(self, layers: Sequence[nn.Linear], pack: bool) -> None:
+        weight = layers[0].weight.data if len(layers) == 1 else torch.cat([layer.weight for layer in layers])
+        self._bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        self._is_packed = pack
+        if pack:
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+            return
+        self._weight = weight
+        # The stock layers become views of the merged weight, so that it takes no more memory and they still work.
+        for layer, part in zip(layers, weight.split([layer.out_features for layer in layers]), strict=True):
+            layer.weight.data = part
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        if not self._is_packed:
+            return linear(rows, self._weight, self._bias)
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, self._weight, self._bias, "none", [], "")
+        return product

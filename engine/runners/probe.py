@@ -1,0 +1,60 @@
+"""A small check at start-up that two ways of running a model give the same logits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from prefixflow.engine.runners.eager import Runner
+from prefixflow.engine.slots import Extent
+from prefixflow.engine.step import Indices, StepBuilder
+from prefixflow.engine.tree import Node
+
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
+"""For the relative error of the logits. Rounding stays well below it; a lost node or position goes far above."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Prompts with a common prefix. The prefix runs in one step, and all suffixes in the next."""
+
+    vocabulary: int
+    dtype: torch.dtype
+    prefix: int = 5
+    rows: int = 2
+    suffix: int = 3
+
+    @property
+    def slots(self) -> int:
+        return self.prefix + self.rows * self.suffix
+
+    def own_logits(self, model: PreTrainedModel) -> Tensor:
+        """What transformers gives for the suffixes, with nothing shared."""
+        tokens = torch.from_numpy(self._prompts()).to(model.device)
+        logits: Tensor = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+        return logits[:, self.prefix :].flatten(0, 1).float()
+
+    def logits(self, runner: Runner) -> Tensor:
+        prompts, size = self._prompts(), self.suffix
+        prefix = Node(None, 0, self.prefix, [Extent(0, self.prefix)])
+        first, second = StepBuilder(), StepBuilder()
+        first.add(prefix, 0, prompts[0, : self.prefix].tolist())
+        for row, suffix in enumerate(prompts[:, self.prefix :].tolist()):
+            second.add(Node(prefix, self.prefix, size, [Extent(self.prefix + row * size, size)]), self.prefix, suffix)
+        second.logit_rows += range(self.rows * size)
+        runner(first.build())
+        return runner(second.build()).float()
+
+    def check(self, runner: Runner, expected: Tensor, source: str) -> None:
+        """Raises `ArithmeticError` unless the runner gives the logits that came from `source`."""
+        spread = (expected - expected.mean(-1, keepdim=True)).norm()
+        if not (self.logits(runner) - expected).norm() <= _TOLERANCE[self.dtype] * spread:
+            raise ArithmeticError(f"its logits on a shared prefix differ from {source}")
+
+    def _prompts(self) -> Indices:
+        shape = (self.rows, self.prefix + self.suffix)
+        prompts = np.random.default_rng(0).integers(self.vocabulary // 8, self.vocabulary // 2, shape)
+        prompts[1:, : self.prefix] = prompts[0, : self.prefix]
+        return prompts

@@ -1,0 +1,98 @@
+"""An admitted request: its nodes, and its tokens that wait for the model."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prefixflow.engine.decoding.decoder import Branch, Feed, Read, Reading
+from prefixflow.engine.request import Generation, Request, SpanUse
+from prefixflow.engine.slots import cut
+from prefixflow.engine.tree import Node
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    """Tokens of one node that wait for the model."""
+
+    owner: "Running"
+    node: Node
+    position: int
+    tokens: Sequence[int]
+    reads: Sequence[Read]
+    """For the last tokens."""
+    is_last: bool = False
+    """Once it has run, the decoder has all that it asked for."""
+
+
+class Running:
+    __slots__ = ("_guess", "_prompt_length", "_readings", "branches", "generation", "leaf", "pieces")
+
+    def __init__(self, request: Request, leaf: Node) -> None:
+        self.generation = Generation(request, leaf.span)
+        self.leaf = leaf
+        self.branches: dict[Branch, Node] = {}
+        self.pieces = deque([Piece(self, leaf, leaf.start, leaf.prompt.tolist(), ())])
+        self._prompt_length = leaf.end
+        self._readings: list[Reading] = []
+        self._guess: Piece | None = None
+        used = {node.span: node.end for node in reversed(list(leaf.path())[1:])}
+        starts = [0, *used.values()]
+        self.generation.completion.cached_tokens = leaf.start
+        self.generation.completion.uses = [SpanUse(s, end - starts[i]) for i, (s, end) in enumerate(used.items())]
+        self._queue(self.generation.start())
+
+    def cut(self, piece: Piece, count: int) -> Piece:
+        """Make a waiting piece's first `count` tokens a piece of their own."""
+        if count == len(piece.tokens):
+            return piece
+        read = max(0, count - len(piece.tokens) + len(piece.reads))
+        head = Piece(self, piece.node, piece.position, piece.tokens[:count], piece.reads[:read])
+        piece.position, piece.tokens, piece.reads = piece.position + count, piece.tokens[count:], piece.reads[read:]
+        self.pieces.insert(self.pieces.index(piece), head)
+        return head
+
+    def count(self, piece: Piece) -> None:
+        """Charge the first waiting piece, which has gone to the model."""
+        self.pieces.popleft()
+        if piece.position < self._prompt_length:
+            self.generation.completion.computed_tokens += len(piece.tokens)
+        else:
+            self.generation.completion.decode_tokens += len(piece.tokens)
+
+    def queue_guess(self, placeholder: int, read: Read) -> None:
+        """Queue the token that the decoder will feed next, before it is known."""
+        self._queue((Feed((placeholder,), (read,)),))
+        self._guess = self.pieces[-1]
+
+    def receive(self, piece: Piece, readings: list[Reading]) -> bool:
+        """Take a piece's readings. Returns whether the request goes on."""
+        self._readings += readings
+        if not piece.is_last:
+            return True
+        feeds, self._readings = self.generation.advance(self._readings), []
+        if feeds and self._guess:
+            # If the guess has not run yet, it runs with the real token.
+            self._guess.tokens, self._guess = feeds[0].tokens, None
+        elif feeds:
+            self._queue(feeds)
+        return bool(feeds)
+
+    def _queue(self, feeds: Sequence[Feed]) -> None:
+        for feed in feeds:
+            tokens, reads = feed.tokens, feed.reads
+            if len(reads) > len(tokens):
+                self.pieces[0].reads, reads = reads[:1], reads[1:]
+            if tokens:
+                node = self.leaf if feed.branch is None else self._node(feed.branch)
+                self.pieces.append(Piece(self, node, node.start + node.length, tokens, reads))
+                node.length += len(tokens)
+        self.pieces[-1].is_last = True
+
+    def _node(self, branch: Branch) -> Node:
+        """A branch's node. A new one takes its slots from the far end of the leaf's room."""
+        if branch not in self.branches:
+            parent = self.leaf if branch.parent is None else self._node(branch.parent)
+            kept = sum(extent.length for extent in self.leaf.extents) - branch.room
+            self.leaf.extents, extents = cut(self.leaf.extents, kept)
+            self.branches[branch] = Node(parent, parent.end, 0, extents)
+        return self.branches[branch]
