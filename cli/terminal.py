@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -65,6 +66,9 @@ def set_up_streams() -> None:
     """Send the package's log to standard error, and survive a terminal whose encoding lacks a character."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if not sys.stderr.isatty():
+        # In a log file each redraw of a bar stays. transformers reads this as it is imported.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logger = logging.getLogger("prefixflow")
     logger.handlers = [_StandardErrorHandler()]
     logger.setLevel(logging.INFO)

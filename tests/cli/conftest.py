@@ -20,6 +20,7 @@ def prefixflow(capsys, monkeypatch, tmp_path) -> Callable[..., Finished]:
     """Run the command in this process, in an empty folder. An exception that escapes it fails the test."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # Or the command's own setting would outlive the test.
     logger = logging.getLogger("prefixflow")
     level = logger.level
     for name in ("handlers", "propagate"):

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -70,3 +72,35 @@ def test_a_users_text_is_never_markup_or_a_terminal_escape(run, tmp_path):
     status, _, err = run(f"{HOSTILE}.yaml")
     assert status == 2
     assert "\x1b" not in err and "[/bold]" in err
+
+
+def test_quality_is_shown_with_fields_and_confusions(run, tmp_path):
+    rows = [{"topic": topic, "terms": {"city": "Bath", "rent": 7}} for topic in ("bill", "bug", "bug", HOSTILE, None)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    schema = {"properties": {"city": {"const": "Bath"}, "rent": {"const": 8}}, "required": ["city", "rent"]}
+    tasks = {
+        "label": {"prompt": "Which?", "labels": ["bill"], "expected": "topic"},
+        "lease": {"prompt": "Which?", "schema": {"type": "object", **schema}, "expected": "terms"},
+    }
+    (tmp_path / "job.yaml").write_text(json.dumps({"input": "rows.jsonl", "tasks": tasks}))
+    shown = " ".join(run("job.yaml").out.split())
+    assert "Quality of label, on 4 rows accuracy 25.0% macro_f1 13.3%" in shown
+    assert f"Commonest confusions expected answer rows bug bill 2 {SHOWN} bill 1" in shown
+    assert "Quality of lease, on 5 rows accuracy 0.0% city 100.0% rent 0.0%" in shown
+
+
+def test_quality_of_a_mixed_request_table_is_shown_by_kind(run, tmp_path):
+    rows = [{"prompt": "A", "labels": ["x"], "expected": "x"}, {"prompt": "B", "max_tokens": 1, "expected": "x y z"}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    shown = " ".join(run("rows.jsonl").out.split())
+    assert "Quality of output (labels), on 1 row accuracy 100.0%" in shown
+    assert "Quality of output (text), on 1 row exact_match 0.0%" in shown
+
+
+def test_a_log_file_gets_no_bar_for_loading_weights(request_table, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_DISABLE_PROGRESS_BARS", raising=False)
+    arguments = ["run", request_table("One."), "--model", tiny_model, "--no-prefect", "--kv-memory", "1MB"]
+    command = [sys.executable, "-m", "prefixflow.cli", *arguments]
+    log = subprocess.run(command, capture_output=True, text=True, check=True, cwd=tmp_path).stderr
+    assert "Answering" in log
+    assert "Loading weights" not in log
