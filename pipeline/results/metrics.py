@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.answers.labels import label_text
+from prefixflow.pipeline.answers.schema import JsonSchema, types_of
 from prefixflow.pipeline.prompts.messages import without_nulls
 from prefixflow.pipeline.prompts.template import to_json
 
@@ -36,6 +37,8 @@ class Quality:
         kind = (
             "labels" if decoding.labels else "label_lists" if decoding.is_label_list else "json" if is_json else "text"
         )
+        if kind == "json":
+            expected = _expected_json(expected, decoding.json_schema or {})
         if kind not in self._metrics:
             self._metrics[kind] = _KINDS[kind]()
         self._metrics[kind].add(answer, expected)
@@ -94,7 +97,7 @@ class _Json:
         self._right, self._seen = Counter[str](), Counter[str]()
 
     def add(self, answer: str | None, expected: Any) -> None:
-        given, wanted = json.loads(answer or "null"), json.loads(to_json(_parsed(expected)))
+        given, wanted = json.loads(answer or "null"), expected
         self._exact += answer is not None and without_nulls(given) == without_nulls(wanted)
         given, wanted = (value if isinstance(value, dict) else {} for value in (given, wanted))
         for key in given | wanted:
@@ -102,7 +105,7 @@ class _Json:
             self._right[key] += answer is not None and without_nulls(given.get(key)) == without_nulls(wanted.get(key))
 
     def result(self, rows: int) -> dict[str, Any]:
-        """Each field is judged over the rows whose answer or expected value names it."""
+        """Each field is judged over the rows whose schema, answer or expected value names it."""
         return {"accuracy": self._exact / rows, "fields": {key: self._right[key] / n for key, n in self._seen.items()}}
 
 
@@ -131,6 +134,15 @@ def _parsed(value: Any) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(value) if isinstance(value, str) else value
     return value
+
+
+def _expected_json(cell: Any, schema: JsonSchema) -> Any:
+    """The cell as a JSON value. An object gets each key of the schema, so that leaving one out is judged too."""
+    value = json.loads(to_json(_parsed(cell)))
+    if isinstance(value, dict):
+        return dict.fromkeys(schema.get("properties", ())) | value
+    is_text = isinstance(cell, str) and ("string" in types_of(schema) or cell in schema.get("enum", ()))
+    return cell if is_text and not isinstance(value, str) else value
 
 
 def _words(text: str) -> list[str]:
