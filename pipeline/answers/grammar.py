@@ -1,6 +1,7 @@
 """A JSON Schema as an llguidance grammar."""
 
 import copy
+import json
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 from prefixflow.engine.decoding.constrained import Matcher
 from prefixflow.engine.errors import RequestError
 from prefixflow.pipeline.answers.schema import JsonSchema, Schema, subschemas
+from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.prompts.tokenizer import Tokenizer
 
 _COMBINERS = {"allOf", "anyOf", "oneOf", "$ref"}
@@ -24,7 +26,11 @@ def check_schema(schema: Any) -> None:
 
 class Grammars:
     def __init__(self, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
-        self._tokenizer = LLTokenizer(tokenizer.definition(), eos_token=sorted(end_tokens) or None)
+        """Raises `JobError` if the bytes of the tokenizer's tokens cannot be known."""
+        try:
+            self._tokenizer = LLTokenizer(_definition(tokenizer), eos_token=sorted(end_tokens) or None)
+        except ValueError as error:
+            raise JobError(f"'schema' and 'multiple' cannot be used with this model's tokenizer: {error}") from None
 
     def compile(self, schema: JsonSchema) -> Callable[[], Matcher]:
         """Compiles once. Each matcher is a copy, and shares what the others have worked out."""
@@ -56,6 +62,24 @@ class SchemaMatcher:
         # A matcher that has failed raises nothing, and looks like one that has finished.
         if self._matcher.is_error():
             raise RequestError("grammar_error", f"the grammar failed: {self._matcher.get_error().splitlines()[0]}")
+
+
+def _definition(tokenizer: Tokenizer) -> str:
+    """The tokenizer in a form that llguidance reads rightly."""
+    definition = json.loads(tokenizer.definition())
+    # It knows SentencePiece's mark for a space only in this spelling.
+    if (decoder := definition["decoder"]) and decoder["type"] == "Metaspace":
+        spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+        definition["decoder"] = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}]}
+    # Forced text that spells a control token would be encoded as that token, which the grammar then rejects.
+    if (model := definition["model"])["type"] == "BPE":
+        needed = {model["unk_token"], *(token for pair in model["merges"] for token in (*pair, "".join(pair)))}
+        for added in definition["added_tokens"]:
+            if added["special"] and (name := added["content"]) not in needed:
+                added["content"] = f"<\0{added['id']}>"  # JSON cannot hold a bare NUL.
+                if name in model["vocab"]:
+                    model["vocab"][added["content"]] = model["vocab"].pop(name)
+    return json.dumps(definition)
 
 
 def _grammar(schema: JsonSchema) -> str:

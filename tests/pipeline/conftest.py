@@ -3,7 +3,8 @@ from types import SimpleNamespace
 
 import polars as pl
 import pytest
-from transformers import AutoTokenizer, LlamaForCausalLM
+from torch.nn import Embedding
+from transformers import AutoTokenizer
 
 from prefixflow.engine import Engine
 from prefixflow.pipeline import Job, plan_job, run_job
@@ -40,19 +41,19 @@ def show():
 
 @pytest.fixture
 def meter(monkeypatch):
-    """Counts the engines made, and the tokens that enter the model after their warm-up."""
+    """Counts the engines made, and the tokens that enter the model's embeddings after their warm-up."""
     meter = SimpleNamespace(engines=0, tokens=0)
-    forward, start = LlamaForCausalLM.forward, Engine.__init__
+    forward, start = Embedding.forward, Engine.__init__
 
-    def counted_forward(self, input_ids, **options):
+    def counted_forward(self, input_ids):
         meter.tokens += input_ids.numel()
-        return forward(self, input_ids, **options)
+        return forward(self, input_ids)
 
     def counted_start(self, *arguments, **options):
         before = meter.tokens
         start(self, *arguments, **options)
         meter.engines, meter.tokens = meter.engines + 1, before
 
-    monkeypatch.setattr(LlamaForCausalLM, "forward", counted_forward)
+    monkeypatch.setattr(Embedding, "forward", counted_forward)
     monkeypatch.setattr(Engine, "__init__", counted_start)
     return meter

@@ -1,5 +1,6 @@
 """What the pipeline should give, found by transformers and by brute force."""
 
+import os
 import random
 
 import torch
@@ -43,3 +44,17 @@ def nested_prompts(seed=0):
     ]
     random.Random(seed).shuffle(prompts)
     return prompts
+
+
+@torch.inference_mode()
+def label_logprobs(model, tokenizer, prompt, labels):
+    """For each label: the prompt's text and the label encoded as one, and scored from where the prompt's tokens end."""
+    alone, *joined = (tokenizer.encode(prompt + label) for label in ["", *labels])
+    start = len(os.path.commonprefix([alone, *joined]))  # noqa: RUF071 (lists of tokens, not paths)
+    return torch.tensor([_rest_logprob(model, tokens, start, [model.config.eos_token_id]) for tokens in joined])
+
+
+def _rest_logprob(model, sequence, start, end_tokens):
+    logprobs = model(torch.tensor([sequence])).logits[0, start - 1 :].log_softmax(-1)
+    written = sum(row[token] for row, token in zip(logprobs, sequence[start:], strict=False))
+    return float(written + logprobs[-1, end_tokens].logsumexp(0))
