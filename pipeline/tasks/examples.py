@@ -5,10 +5,11 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain, repeat
 from typing import Any
 
 from prefixflow.pipeline.answers.labels import Labels, label_text
-from prefixflow.pipeline.answers.schema import Schema
+from prefixflow.pipeline.answers.schema import JsonSchema, Schema, resolve, types_of
 from prefixflow.pipeline.errors import JobError, suggestion
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.spec import Task
@@ -57,19 +58,47 @@ def _speller(kind: Kind) -> Callable[[Any], str]:
         return label_list if decoding.is_label_list else label
     if decoding.json_schema is None:
         return lambda value: _text(value, "assistant")
-    schema, order = Schema(decoding.json_schema), list(decoding.json_schema.get("properties", ()))
+    root, schema = decoding.json_schema, Schema(decoding.json_schema)
 
     def json_text(value: Any) -> str:
-        if isinstance(value, str):
-            if fault := schema.fault(value):
-                raise ValueError(f"its answer {fault}")
-            value = json.loads(value)
-        elif (fault := schema.fault(to_json(value))) and schema.fault(to_json(value := without_nulls(value))):
+        text = value if isinstance(value, str) else to_json(value)
+        if (fault := schema.fault(text)) and isinstance(value, str):
             raise ValueError(f"its answer {fault}")
-        # The grammar writes keys in the schema's order.
-        return to_json({key: value[key] for key in order if key in value} | value if isinstance(value, dict) else value)
+        text = to_json(_as_written(json.loads(text), root, root, drop_nulls=bool(fault)))
+        if fault := schema.fault(text):
+            raise ValueError(f"its answer {fault}")
+        return text
 
     return json_text
+
+
+def _as_written(value: Any, part: Any, root: JsonSchema, drop_nulls: bool) -> Any:
+    """`value` with its keys in the schema's order, as the grammar writes them.
+
+    A table gives each object all the keys of the others, as nulls. `drop_nulls` removes those that are not required.
+    """
+    part = _choice_for(value, part, root)
+    if isinstance(value, list):
+        own = chain(part.get("prefixItems", ()), repeat(part.get("items")))
+        return [_as_written(item, inner, root, drop_nulls) for item, inner in zip(value, own, strict=False)]
+    if not isinstance(value, dict):
+        return value
+    listed, required = part.get("properties", {}), part.get("required", ())
+    return {
+        key: _as_written(value[key], listed.get(key), root, drop_nulls)
+        for key in listed | value
+        if key in value and not (drop_nulls and value[key] is None and key not in required)
+    }
+
+
+def _choice_for(value: Any, part: Any, root: JsonSchema) -> JsonSchema:
+    """Of a schema and its alternatives, the one that says most about this list or object."""
+    whole, _ = resolve(part, root, ())
+    choices = [whole, *(resolve(choice, root, ())[0] for choice in whole.get("anyOf") or whole.get("oneOf", ()))]
+    if isinstance(value, dict):
+        given = without_nulls(value).keys()
+        return max(choices, key=lambda choice: (len(given & choice.get("properties", {})), "properties" in choice))
+    return max(choices, key=lambda choice: "array" in types_of(choice))
 
 
 def _text(value: Any, key: str) -> str:
