@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+
+from prefixflow.engine import Engine, Request, Sampling
+from prefixflow.engine.decoding.constrained import ConstrainedDecoder
+from prefixflow.engine.errors import RequestError
+from tests.engine.oracle import drain, own_logprobs
+
+END, PROMPT = 0, [1, 2, 3]
+FORM = [[5], [6], [10, 11, 12], [7], [8], [9], [20, 21], [30, 31, 32], [4]]
+
+
+class FormMatcher:
+    """A grammar that lists the choices for each place."""
+
+    def __init__(self, form):
+        self._left = list(form)
+
+    def forced(self):
+        run = next((at for at, choices in enumerate(self._left) if len(choices) != 1), len(self._left))
+        return [token for (token,) in self._left[:run]]
+
+    def allowed(self):
+        if not self._left[0]:
+            raise RequestError("grammar_error", "no way on")
+        return sum(1 << token for token in self._left[0]).to_bytes(8, "little")
+
+    def accept(self, tokens):
+        del self._left[: len(tokens)]
+
+    def is_finished(self):
+        return not self._left
+
+
+def complete(model, *forms, max_tokens=20):
+    def decoder(form):
+        return ConstrainedDecoder(Sampling(max_tokens=max_tokens), [END], new_matcher=lambda: FormMatcher(form))
+
+    requests = [Request(id, np.int32(PROMPT), decoder(form)) for id, form in enumerate(forms)]
+    return drain(Engine(model, kv_memory=2**20, step_tokens=4), requests)
+
+
+def token_by_token(model, form):
+    answer = []
+    for choices in form:
+        answer.append(choices[own_logprobs(model, PROMPT + answer)[0, choices].argmax()])
+    return answer
+
+
+def test_only_choices_take_a_step(llama):
+    (completion,) = complete(llama, FORM)
+    assert completion.tokens == [*token_by_token(llama, FORM), END]
+    assert (completion.finish_reason, completion.decode_steps, completion.decode_tokens) == ("stop", 2, 7)
+
+
+@pytest.mark.parametrize("max_tokens", range(1, len(FORM) + 1))
+def test_an_answer_is_whole_only_if_it_fits(llama, max_tokens):
+    (completion,) = complete(llama, FORM, max_tokens=max_tokens)
+    assert completion.tokens == token_by_token(llama, FORM)[:max_tokens]
+    assert completion.finish_reason == ("stop" if max_tokens == len(FORM) else "length")
+
+
+def test_a_failing_grammar_fails_its_request_alone(llama):
+    at_once, later, forced = complete(llama, [[]], [[5, 6], []], [[5], [6]])
+    assert (at_once.error.code, later.error.code) == ("grammar_error", "grammar_error")
+    assert (forced.tokens, forced.decode_tokens) == ([5, 6, END], 0)
