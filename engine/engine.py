@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _STEP_READS = {"cpu": 256, "cuda": 1024}
+_AHEAD_DEVICES = {"cuda"}
+"""A CPU has nothing to overlap with the host's work, so running ahead would only waste tokens."""
 
 
 class Engine:
@@ -94,7 +96,7 @@ class Engine:
         self._scheduler = Scheduler(
             capacity, self._spans, share=share, max_tokens=max_tokens, max_reads=_STEP_READS[kind]
         )
-        self._runs_ahead = kind == "cuda" or self.attention == "triton"
+        self._runs_ahead = kind in _AHEAD_DEVICES or self.attention == "triton"
         self._in_flight: tuple[Batch, Readout] | None = None
 
     @property

@@ -37,7 +37,7 @@ class GraphRunner:
         keys = pool[0].keys
         self._device, self._spare_slot = keys.device, keys.shape[1] - 1
         self._tiling = Kernel.choose(model.query_heads, len(keys), keys.shape[2], keys.dtype, keys.device).tiling
-        self._memory = torch.cuda.graph_pool_handle() if keys.is_cuda else None
+        self._capture = _recorder(keys.device)
         sizes = [size for below, size in zip((0, *BUCKETS), BUCKETS, strict=False) if below < max_tokens]
         # The largest is captured first, so that the others fit in the memory that it leaves behind.
         self._buckets = [self._bucket(size) for size in reversed(sizes)][::-1]
@@ -65,17 +65,30 @@ class GraphRunner:
             attend = TiledAttention(positions, lambda _: plan)
             return self._model.hidden(Inputs(tokens, positions, slots), self._pool, attend)
 
-        return _Bucket(layout, buffer, tokens, self._capture(forward) if buffer.is_cuda else forward)
+        return _Bucket(layout, buffer, tokens, self._capture(forward))
 
-    def _capture(self, forward: Replay) -> Replay:
-        forward()  # Kernels compile, and libraries set themselves up, outside the graph.
+
+def _recorder(device: torch.device) -> Callable[[Replay], Replay]:
+    """Turns functions into graphs that share their working memory, so a replay's result lasts until the next."""
+    if device.type != "cuda":
+        return lambda forward: forward
+    # PyTorch's own stream for captures belongs to whichever card the process captured on first.
+    memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def capture(forward: Replay) -> Replay:
         graph = torch.cuda.CUDAGraph()
-        # Other threads of the process, such as the orchestrator's, are no concern of the capture.
-        with torch.cuda.graph(graph, pool=self._memory, capture_error_mode="thread_local"):
-            hidden = forward()
+        stream.wait_stream(torch.cuda.current_stream(device))
+        # `torch.cuda.graph` does not switch back from its stream when a capture fails.
+        with torch.cuda.stream(stream):
+            forward()  # Kernels compile, and libraries set themselves up for this stream, outside the graph.
+            # Other threads of the process, such as the orchestrator's, are no concern of the capture.
+            with torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"):
+                hidden = forward()
 
         def replay() -> Tensor:
             graph.replay()
             return hidden
 
         return replay
+
+    return capture

@@ -25,6 +25,9 @@ from prefixflow.engine.runners.sizing import default_kv_bytes
 
 logger = logging.getLogger(__name__)
 
+_TRITON_DEVICES = {"cuda"}
+"""Where `auto` tries the kernels."""
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -53,7 +56,7 @@ class Startup:
             return None
         backend: Backend = PortableAttention
         expected = None
-        if self._attention == "triton" or (self._attention == "auto" and self._device.type == "cuda"):
+        if self._attention == "triton" or (self._attention == "auto" and self._device.type in _TRITON_DEVICES):
             portable = self._kernel_probe.logits(self._runner(model, backend, 0))
             with self._or_else("The Triton kernels cannot run this model", "Using the portable back end"):
                 backend, expected = self._triton(model, portable), portable
@@ -132,10 +135,18 @@ class Startup:
         try:
             yield
         except Exception as error:
-            cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
+            cause = _cause(error)
             if is_triton and self._attention == "triton":
                 raise EngineError(f"{failure}: {cause}. --attention auto would fall back.") from error
             logger.warning("%s: %s. %s.", failure, cause, instead)
+
+
+def _cause(error: BaseException) -> str:
+    """One line. Triton puts source code before its message, and CUDA puts advice on debugging after it."""
+    while error.__cause__:
+        error = error.__cause__
+    message = str(getattr(error, "error_message", None) or error)
+    return message.strip().partition("\n")[0] or type(error).__name__
 
 
 def on_device(device: torch.device) -> "torch.cuda.device":
