@@ -11,6 +11,7 @@ from torch import Tensor
 
 from prefixflow.engine.attention.backend import Attend, Scoring
 from prefixflow.engine.attention.tiles import TilePlan, Tiling
+from prefixflow.engine.kernels import OPTIONS
 from prefixflow.engine.kernels.attention import attend_tiles, merge_parts
 from prefixflow.engine.kv import LayerKV
 from prefixflow.engine.step import Step
@@ -43,7 +44,7 @@ class Kernel:
         """Tiles are sized by the bytes of a key, to fit the 99 KB of shared memory of the smallest Ampere cards."""
         group, key_bytes = heads // kv_heads, _padded(size) * dtype.itemsize
         if dtype == torch.float32:  # No tensor cores, so registers are the limit.
-            rows, keys, warps, stages = 32, 32 if key_bytes <= 512 else 16, 4, 1
+            rows, keys, warps, stages = 32, 32 if key_bytes <= 256 else 16, 4, 1
         elif key_bytes <= 128:
             rows, keys, warps, stages = 128, 64, 4, 3
         elif key_bytes <= 256:
@@ -94,6 +95,7 @@ class TiledAttention:
                     *(queries.stride(0), queries.stride(1), capacity),
                     *(float(scoring.scale), float(scoring.softcap or 0), scoring.window or 0),
                     **layout,
+                    **OPTIONS,
                     GROUP=heads // kv_heads,
                     ROWS=shape.rows,
                     KEYS=shape.keys,
@@ -108,6 +110,7 @@ class TiledAttention:
         merge_parts[tokens, triton.cdiv(heads, _MERGED_HEADS)](
             *(partial_outputs, partial_lse, plan.offsets, plan.parts, sinks, outputs),
             **layout,
+            **OPTIONS,
             HEAD_BLOCK=_MERGED_HEADS,
             HAS_SINKS=scoring.sinks is not None,
         )

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from prefixflow.engine.kernels import OPTIONS
 from prefixflow.engine.kv import LayerKV
 from prefixflow.engine.models.ops import Norm, Rotation
 
@@ -25,6 +26,7 @@ class TritonOps:
             BLOCK=block,
             HAS_UPDATE=update is not None,
             num_warps=8 if block > 2048 else 4,
+            **OPTIONS,
         )
         return normed
 
@@ -52,13 +54,14 @@ class TritonOps:
             PADDED_KV_HEADS=triton.next_power_of_2(kv_heads),
             PADDED_HALF=triton.next_power_of_2(size // 2),
             HAS_NORMS=norms is not None,
+            **OPTIONS,
         )
         return heads[:, :query_heads]
 
     def gate(self, both: Tensor) -> Tensor:
         width = both.shape[1] // 2
         gated = both.new_empty(len(both), width)
-        _gate[len(both), triton.cdiv(width, _GATE_BLOCK)](both, gated, WIDTH=width, BLOCK=_GATE_BLOCK)
+        _gate[len(both), triton.cdiv(width, _GATE_BLOCK)](both, gated, WIDTH=width, BLOCK=_GATE_BLOCK, **OPTIONS)
         return gated
 
 
