@@ -49,13 +49,13 @@ def count_flops(model: PreTrainedModel, work: Work) -> int:
         for layer in range(config.num_hidden_layers)
     )
     return int(
-        2 * _layer_weights(model) * len(work.positions)
+        2 * layer_weights(model) * len(work.positions)
         + 2 * config.vocab_size * config.hidden_size * work.logit_rows
         + 4 * config.num_attention_heads * head_size * pairs
     )
 
 
-def _layer_weights(model: PreTrainedModel) -> int:
+def layer_weights(model: PreTrainedModel) -> int:
     """The weights that one token is multiplied by, before the output layer."""
     count = 0
     for module in model.get_decoder().modules():

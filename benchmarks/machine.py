@@ -16,8 +16,7 @@ def describe_hardware() -> str:
     return f"{_processor()} ({vectors}), {torch.get_num_threads()} threads, {memory:.0f} GiB, {platform.system()}"
 
 
-def library_versions() -> dict[str, str]:
-    libraries = ("prefixflow", "torch", "transformers")
+def library_versions(*libraries: str) -> dict[str, str]:
     return {"Python": platform.python_version()} | {library: version(library) for library in libraries}
 
 

@@ -16,7 +16,7 @@ def make_workload(shape: str, new_tokens: int, vocabulary: int) -> Workload:
     draws = random.Random(shape)
     tokens = range(vocabulary)
     prompts: list[list[int]] = [[]]
-    for length, fan_out in _levels(shape):
+    for length, fan_out in levels(shape):
         if fan_out > vocabulary:
             raise BenchmarkError(f"shape {shape}: a fan-out cannot exceed the model's {vocabulary:,} tokens")
         # Siblings differ in their first token, so that nothing is shared by chance.
@@ -29,10 +29,11 @@ def make_workload(shape: str, new_tokens: int, vocabulary: int) -> Workload:
     return Workload(shape, [Row(prompt, new_tokens) for prompt in prompts])
 
 
-def _levels(shape: str) -> list[tuple[int, int]]:
-    levels = []
+def levels(shape: str) -> list[tuple[int, int]]:
+    """The tokens and the fan-out of each level."""
+    found = []
     for level in shape.split(","):
         if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", level)):
             raise BenchmarkError(f"shape {shape}: {level!r} is not TOKENSxFANOUT with both above 0, as in 2000x1,20x64")
-        levels.append((int(match[1]), int(match[2])))
-    return levels
+        found.append((int(match[1]), int(match[2])))
+    return found

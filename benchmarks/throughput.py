@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _benchmark(options: Namespace) -> Report:
     model = _model(options)
     workloads = _workloads(options, model)
-    versions = library_versions()
+    versions = library_versions("prefixflow", "torch", "transformers")
     local: list[Contender] = [
         PrefixflowEngine(model, options.kv_gib, share=True),
         PrefixflowEngine(model, options.kv_gib, share=False),
