@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
-import pytest
 import torch
 
 from prefixflow.engine import Completion, Engine, Request
@@ -15,8 +14,6 @@ from prefixflow.engine.models.stock import StockModel
 from tests.engine.workloads import RandomSearch, random_prompts
 
 TOLERANCE = 1e-4
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 
 
 class Recorder:

@@ -85,7 +85,7 @@ def test_the_pool_is_sized_from_free_memory_by_default(llama):
 
 
 def test_logits_that_are_not_finite_fail_their_request(llama):
-    engine = Engine(llama, kv_memory=2**20)
+    engine = Engine(llama, kv_memory=2**20, fuse=False)
     with torch.no_grad():
         llama.lm_head.weight[5] = torch.nan
     assert error_codes(engine.generate([[1, 2]], ONE_TOKEN)) == ["non_finite_logits"]
@@ -97,7 +97,7 @@ def test_logits_that_are_not_finite_fail_their_request(llama):
 def test_a_step_that_runs_out_of_memory_shrinks_and_nothing_counts_twice(llama, error):
     prompts = random_prompts(random.Random(1), 10, vocabulary=96, longest_run=30)
     expected = [generated(llama, prompt, 3) for prompt in prompts]
-    engine = Engine(llama, kv_memory=2**20)
+    engine = Engine(llama, kv_memory=2**20, fuse=False)
     fail_steps_above(llama, 7, error)
     with forward_counter(llama) as counts:
         completions = engine.generate(prompts, Sampling(max_tokens=3))
@@ -108,14 +108,14 @@ def test_a_step_that_runs_out_of_memory_shrinks_and_nothing_counts_twice(llama, 
 
 
 def test_running_out_of_memory_on_one_token_ends_the_run(llama):
-    engine = Engine(llama, kv_memory=2**20)
+    engine = Engine(llama, kv_memory=2**20, fuse=False)
     fail_steps_above(llama, 0, torch.OutOfMemoryError())
     with pytest.raises(EngineError, match="out of memory on a step of one token"):
         engine.generate([[1, 2, 3]], ONE_TOKEN)
 
 
 def test_other_failures_are_not_taken_for_lack_of_memory(llama):
-    engine = Engine(llama, kv_memory=2**20)
+    engine = Engine(llama, kv_memory=2**20, fuse=False)
     fail_steps_above(llama, 1, RuntimeError("a broken kernel"))
     with pytest.raises(RuntimeError, match="a broken kernel"):
         engine.generate([[1, 2, 3]], ONE_TOKEN)

@@ -1,5 +1,6 @@
 import itertools
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,16 +12,31 @@ from prefixflow.engine.scheduler import Scheduler
 from tests.engine.workloads import RandomSearch, least_computed, random_prompts
 
 SEEDS = range(40)
+END = 4
+
+
+def pick_after(context):
+    return (sum(context) + len(context)) % 5
+
+
+def answer_to(prompt, decoder):
+    answer = []
+    while len(answer) < decoder.max_tokens and answer[-1:] != [END]:
+        answer.append(pick_after(prompt + answer))
+    return answer
 
 
 class EchoModel:
     """Stands in for a model: its "logits" are the tokens that a query attended to."""
 
     def __init__(self):
-        self.forward_tokens = 0
+        self.forward_tokens = self.guesses = 0
         self._tokens, self._contexts = {}, {}
 
-    def forward(self, step):
+    def forward(self, step, unseen):
+        """`unseen` are the last step's readings, if the scheduler has not been given them."""
+        self.guesses += (step.tokens < 0).sum()
+        step = replace(step, tokens=np.array([unseen[~token].token if token < 0 else token for token in step.tokens]))
         self.forward_tokens += len(step.tokens)
         assert len(set(step.slots)) == len(step.slots)
         self._tokens.update(zip(step.slots.tolist(), step.tokens.tolist(), strict=True))
@@ -31,7 +47,8 @@ class EchoModel:
         for path in paths:
             context = self._contexts[path[-1]]
             assert all(self._contexts[slot] == context[: at + 1] for at, slot in enumerate(path))
-        return [Reading(0, self._contexts[step.slots[row]]) for row in step.logit_rows]
+        contexts = [self._contexts[step.slots[row]] for row in step.logit_rows]
+        return [Reading(pick_after(context), context) for context in contexts]
 
     def _visible_slots(self, step, row):
         blocks, newest = step.blocks, step.positions[row]
@@ -45,14 +62,20 @@ class EchoModel:
 
 
 class Run:
-    """Random searches below a random tree, in a pool and with budgets that range from the least to plenty."""
+    """Searches and texts below a random tree, in a pool and with budgets that range from the least to plenty."""
 
-    def __init__(self, seed, *, share=True, in_order=True, failure_rate=0.0):
-        rng = random.Random(seed)
+    def __init__(self, seed, *, share=True, in_order=True, failure_rate=0.0, ahead=False):
+        self._failure_rate = failure_rate
+        self._rng = rng = random.Random(seed)
         self.prompts = random_prompts(rng, rng.randint(1, 16), vocabulary=3, longest_run=8)
         if in_order:
             self.prompts.sort()
-        self.decoders = [RandomSearch(rng, vocabulary=3, read=Read()) for _ in self.prompts]
+        self.decoders = [
+            RandomSearch(rng, vocabulary=3, read=Read())
+            if rng.random() < 0.6
+            else TextDecoder(Sampling(max_tokens=rng.randint(1, 8)), {END})
+            for _ in self.prompts
+        ]
         requests = [Request(id, np.int32(prompt), self.decoders[id]) for id, prompt in enumerate(self.prompts)]
         self.scheduler = scheduler = Scheduler(
             max(len(request.prompt) + request.decoder.room for request in requests) + rng.choice([0, 30, 2000]),
@@ -61,38 +84,61 @@ class Run:
             max_tokens=rng.choice([1, 3, 10, 500]),
             max_reads=rng.choice([1, 3, 100]),
         )
-        self.model, completions = EchoModel(), []
+        self.model, completions, in_flight = EchoModel(), [], None
         while requests or scheduler.waiting or scheduler.running:
             arrived = rng.randint(1, 16)
             scheduler.waiting += requests[:arrived]
             del requests[:arrived]
-            batch = scheduler.schedule()
-            assert 0 < len(batch.step.tokens) <= scheduler.max_tokens
-            assert len(batch.step.logit_rows) == len(batch.reads) <= scheduler.max_reads
-            if rng.random() < failure_rate:
-                scheduler.max_tokens = max(1, len(batch.step.tokens) // 2)
-            else:
-                completions += scheduler.commit(batch, self.model.forward(batch.step))
+            current, in_flight = in_flight or self._launch(), None
+            if current:
+                batch, readings = current
+                if ahead:
+                    scheduler.look_ahead(batch)
+                    in_flight = self._launch(readings)
+                # Copied, so that a count that changes after its request has ended is noticed.
+                completions += map(replace, scheduler.deliver(batch, readings))
         self.completions = sorted(completions, key=lambda completion: completion.id)
         assert [completion.id for completion in self.completions] == list(range(len(self.prompts)))
 
+    def _launch(self, unseen=None):
+        scheduler = self.scheduler
+        if (batch := scheduler.schedule()) is None:
+            assert unseen is not None
+            return None
+        assert 0 < len(batch.step.tokens) <= scheduler.max_tokens
+        assert len(batch.step.logit_rows) == len(batch.reads) <= scheduler.max_reads
+        if self._rng.random() < self._failure_rate:
+            scheduler.max_tokens = max(1, len(batch.step.tokens) // 2)
+            return None
+        scheduler.commit(batch)
+        return batch, self.model.forward(batch.step, unseen)
 
+
+@pytest.mark.parametrize("ahead", [False, True])
 @pytest.mark.parametrize("options", [{}, {"share": False}, {"in_order": False}, {"failure_rate": 0.2}], ids=str)
-def test_every_query_sees_exactly_its_own_path_and_every_token_is_counted_once(options):
+def test_every_query_sees_exactly_its_own_path_and_every_token_is_counted_once(options, ahead):
+    guesses = 0
     for seed in SEEDS:
-        run = Run(seed, **options)
+        run = Run(seed, ahead=ahead, **options)
+        guesses += run.model.guesses
         for prompt, decoder, completion in zip(run.prompts, run.decoders, run.completions, strict=True):
+            assert completion.computed_tokens + completion.cached_tokens == len(prompt)
+            if isinstance(decoder, TextDecoder):
+                assert completion.tokens == answer_to(prompt, decoder)
+                spare = ahead and len(completion.tokens) < decoder.max_tokens
+                assert 0 <= completion.decode_tokens - (len(completion.tokens) - 1) <= spare
+                continue
             assert decoder.readings
             assert all(reading.logprobs == path for path, reading in decoder.readings)
-            assert completion.computed_tokens + completion.cached_tokens == len(prompt)
             assert completion.decode_tokens == decoder.fed_tokens
             assert completion.decode_steps == len(decoder.rounds) - 1
         assert run.model.forward_tokens == sum(done.computed_tokens + done.decode_tokens for done in run.completions)
+    assert bool(guesses) == ahead
 
 
 def test_each_token_of_the_tree_is_computed_once_however_small_the_pool():
     for seed in range(150):
-        run = Run(seed)
+        run = Run(seed, ahead=seed % 2)
         assert sum(done.computed_tokens for done in run.completions) == least_computed(run.prompts), seed
 
 
@@ -114,7 +160,7 @@ def test_uses_spell_out_the_cached_tokens(in_order):
 
 def test_no_slot_leaks():
     for seed in SEEDS:
-        scheduler = Run(seed, in_order=False).scheduler
+        scheduler = Run(seed, in_order=False, ahead=seed % 2).scheduler
         whole_pool = np.full(scheduler.tree.slots.capacity, 9, np.int32)
         scheduler.waiting.append(Request(0, whole_pool, TextDecoder(Sampling(max_tokens=1), ())))
         assert len(scheduler.schedule().step.tokens) > 0
@@ -125,5 +171,7 @@ def test_a_waiting_request_starts_as_soon_as_another_ends():
     scheduler = Scheduler(100, itertools.count(), share=True, max_tokens=100, max_reads=2)
     for id, length in enumerate([1, 5, 1]):
         scheduler.waiting.append(Request(id, np.int32([id + 1] * 3), TextDecoder(Sampling(max_tokens=length), ())))
-    scheduler.commit(scheduler.schedule(), [Reading(7), Reading(8)])
+    batch = scheduler.schedule()
+    scheduler.commit(batch)
+    scheduler.deliver(batch, [Reading(7), Reading(8)])
     assert scheduler.schedule().step.tokens.tolist() == [8, 3, 3, 3]

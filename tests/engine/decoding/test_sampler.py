@@ -15,7 +15,7 @@ from transformers import (
 from prefixflow.engine import Sampling
 from prefixflow.engine.decoding.decoder import Read
 from prefixflow.engine.decoding.sampler import read_logits
-from tests.engine.oracle import DEVICES
+from tests.engine.devices import DEVICES
 
 PROMPT, ANSWER = [0, 50, 100, 150], [100, 300, 300, 550]
 SETTINGS = [

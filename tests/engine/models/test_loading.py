@@ -8,7 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from prefixflow.engine import Engine, EngineError, Sampling
 from prefixflow.engine.models.loading import load_config
-from tests.engine.oracle import DEVICES, generated
+from tests.engine.devices import DEVICES
+from tests.engine.oracle import generated
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Stock transformers models give their own logits on the tree."""
+"""Stock transformers models, and the fused forward of the Llama family, give their own logits on the tree."""
 
 import random
 from dataclasses import replace
@@ -9,9 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefixflow.engine import Engine, Sampling
+from prefixflow.engine.models import fused
 from prefixflow.engine.step import StepBuilder
+from tests.engine.devices import DEVICES
 from tests.engine.oracle import (
-    DEVICES,
     assert_branches_match_transformers,
     assert_matches_transformers,
     drain,
@@ -35,24 +36,37 @@ ARCHITECTURES = {
     "phimoe": {"num_local_experts": 4, "sliding_window": 6},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **MIXED_LAYERS},
 }
+FUSED = ["llama", "qwen2", "qwen3", "mistral"]
+FORWARDS = [(name, "stock") for name in ARCHITECTURES] + [(name, "fused") for name in FUSED]
 
 
-def check_random_tree(model, seed):
+def check_random_tree(model, seed, fuse, forward):
     rng = random.Random(seed)
     prompts = random_prompts(rng, rng.randint(5, 10), vocabulary=96, longest_run=rng.choice([5, 40]))
     slots = max(map(len, prompts)) + 3 + rng.choice([0, 25, 2000])
-    engine = Engine(model, kv_memory=kv_memory_for(model, slots), step_tokens=rng.choice([3, 16, 64, 512]))
-    assert engine.attention == "portable"
+    memory, step_tokens = kv_memory_for(model, slots), rng.choice([3, 16, 64, 512])
+    engine = Engine(model, kv_memory=memory, step_tokens=step_tokens, attention="portable", fuse=fuse)
+    assert (engine.attention, engine.forward) == ("portable", forward)
     completions = assert_matches_transformers(engine, model, prompts)
     assert sum(completion.computed_tokens for completion in completions) == least_computed(prompts)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_logits_and_greedy_tokens_equal_transformers_on_random_trees(architecture, device):
+@pytest.mark.parametrize(("architecture", "forward"), FORWARDS)
+def test_logits_and_greedy_tokens_equal_transformers_on_random_trees(architecture, forward, device):
     model = build_model(architecture, **ARCHITECTURES[architecture]).to(device)
+    fuse = forward == "fused" or architecture not in FUSED
     for trial in range(4):
-        check_random_tree(model, f"{architecture} {trial}")
+        check_random_tree(model, f"{architecture} {trial}", fuse, forward)
+
+
+@pytest.mark.parametrize("pack", [True, False])
+def test_fusing_keeps_biases_and_tied_weights_and_leaves_the_model_as_it_was(pack, monkeypatch):
+    monkeypatch.setattr(fused, "can_pack", lambda model: pack and torch.backends.mkldnn.is_available())
+    model = build_model(attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    check_random_tree(model, 0, True, "fused")
+    torch.testing.assert_close(dict(model.state_dict()), before, atol=0, rtol=0)
 
 
 def drop_an_ancestor(step):
@@ -117,7 +131,7 @@ def test_a_window_in_the_config_of_a_model_without_one_is_ignored():
 
 
 def test_logits_are_made_only_where_they_are_read(llama):
-    engine, rows = Engine(llama, kv_memory=2**20, step_tokens=100), []
+    engine, rows = Engine(llama, kv_memory=2**20, step_tokens=100, fuse=False), []
     llama.lm_head.register_forward_hook(lambda _, inputs, logits: rows.append(logits.shape[1]))
     drain(engine, [engine.request(0, [1] * 250, Sampling(max_tokens=1))])
     assert rows == [0, 0, 1]
@@ -131,6 +145,6 @@ def test_a_trained_model_equals_transformers(device):
     texts = ["The capital of France is", "The capital of Spain is", "The capital city is large", "One, two, three,"]
     prompts = tokenizer(texts).input_ids
     engine = Engine(model, kv_memory=kv_memory_for(model, 24), step_tokens=8)
-    assert engine.attention == "portable"
+    assert (engine.attention, engine.forward) == {"cpu": ("portable", "fused"), "cuda": ("triton", "graphs")}[device]
     completions = assert_matches_transformers(engine, model, prompts, max_tokens=3)
     assert "Paris" in tokenizer.decode(completions[0].tokens)
