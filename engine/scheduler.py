@@ -85,7 +85,7 @@ class Scheduler:
 
     def _choose(self) -> list[Piece]:
         """The pieces of the next step. The last is cut where a budget ends."""
-        chosen, tokens_left, reads_left = [], self.max_tokens, self.max_reads
+        chosen, tokens_left, reads_left = list[Piece](), self.max_tokens, self.max_reads
         for running in self._in_order():
             for piece in running.pieces:
                 tokens_left -= len(piece.tokens)

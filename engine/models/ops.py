@@ -63,6 +63,6 @@ class TorchOps:
 
 
 def _normalized(rows: Tensor, norm: Norm) -> Tensor:
-    length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32)
+    length: Tensor = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32)
     scale = length.square_().div_(rows.shape[-1]).add_(norm.epsilon).rsqrt_()
     return (rows * scale).to(rows.dtype).mul_(norm.weight)
