@@ -44,7 +44,7 @@ def plan(
 def _print_plan(planned: Mapping[str, Any]) -> None:
     prompt, computed = planned["prompt_tokens"], planned["computed_tokens"]
     print_figures(
-        f"Plan ({planned['layout']})",
+        f"Plan ({planned['layout'] or 'request table'})",
         [
             ("rows", f"{planned['rows']:,}", f"{planned['failed_rows']:,} will fail"),
             ("requests", f"{planned['requests']:,}", ""),
@@ -58,6 +58,16 @@ def _print_plan(planned: Mapping[str, Any]) -> None:
         [(task["task"], f"{task['requests']:,}", f"{task['prompt_tokens']:,}") for task in planned["tasks"]],
         [Column("task"), Column("requests", justify="right"), Column("prompt tokens", justify="right")],
     )
+    if planned["overflow"]:
+        print_table(
+            "Rows that do not fit the window",
+            [(rows["task"], f"{rows['rows']:,}", rows["action"]) for rows in planned["overflow"]],
+            [Column("task"), Column("rows", justify="right"), Column("action")],
+        )
+    if later := planned["estimated_later_tokens"]:
+        print_text(
+            f"These figures are for the first round. Later rounds read an estimated {later:,} tokens of notes.\n"
+        )
     print_errors(planned["errors"])
     for warning in planned["warnings"]:
         logger.warning("%s (%s)", warning["message"], warning["code"])

@@ -27,6 +27,11 @@ class Origin:
     def origin(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _ORIGIN_NAMES}
 
+    def blame(self, place: str, cause: Exception) -> str:
+        """An error's sentence. `place` names the row."""
+        part = "" if self.stage == "answer" else f", characters {self.chunk_start} to {self.chunk_end} ({self.stage})"
+        return f"task '{self.task}', {place}{part}: {cause}"
+
 
 @dataclass(slots=True, kw_only=True)
 class Planned(Origin):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +21,6 @@ from prefixflow.pipeline.store.durable import read_json, write_json
 from prefixflow.pipeline.store.fingerprint import fingerprint, short_name
 from prefixflow.pipeline.store.folder import RunFolder, now
 from prefixflow.pipeline.store.rounds import Round
-from prefixflow.pipeline.tables.rows import read_rows
 from prefixflow.pipeline.worker import Worker
 from prefixflow.pipeline.workload import Workload
 
@@ -89,9 +89,12 @@ class Run:
         """Each round, planned or read back. The caller answers its pending shards before asking for the next."""
         if self._summary:
             return
-        if not self._rounds:
-            self._rounds.append(self._open_round(0))
-        yield self._rounds[0]
+        for index in count():
+            if index == len(self._rounds):
+                self._rounds.append(self._open_round(index))
+            yield self._rounds[index]
+            if self._rounds[index].is_last:
+                return
 
     def answer(self, round_index: int, shard: int) -> None:
         """Return once the shard is stored. Shards are asked for in order."""
@@ -122,8 +125,9 @@ class Run:
         workload, planned = self._workload, Round(self._store.work, index)
         with self._writing():
             self._store.keep_input(workload.input_schema, workload.batches())
+            workload.batches = self._store.input_batches
             if not planned.load():
-                planned.plan(workload, read_rows(self._store.input_batches(), workload.prompt_columns), self._attempt)
+                planned.plan(workload, self._rounds, self._attempt)
         return planned
 
     def _answer_round(self, planned: Round) -> Generator[int]:
@@ -131,7 +135,13 @@ class Run:
         worker, pending, total = self._worker, planned.pending, sum(planned.shards)
         early_stop = EarlyStop(self._workload.options, planned.rows)
         done = total - sum(planned.shards[shard] for shard in pending)
-        with closing(AnswerBar(total, done, "rows" if len(self._workload.tasks) == 1 else "requests")) as bar:
+        with closing(
+            AnswerBar(
+                total,
+                done,
+                "rows" if len(self._workload.tasks) == 1 and planned.is_last and not planned.index else "requests",
+            )
+        ) as bar:
             answered = worker.answer(map(planned.requests, pending), bar.add)
             for shard, (entries, effort) in zip(pending, answered, strict=True):
                 planned.store(shard, entries, effort)

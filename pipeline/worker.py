@@ -103,7 +103,7 @@ class Worker:
             finish_reason=completion.finish_reason,
             decode_steps=completion.decode_steps,
             error_code=error.code if error else None,
-            error=f"task '{request.task}', row {request.row}: {error}" if error else None,
+            error=request.blame(f"row {request.row}", error) if error else None,
             prompt_tokens=completion.computed_tokens + completion.cached_tokens,
             computed_tokens=completion.computed_tokens,
             cached_tokens=completion.cached_tokens,

@@ -1,18 +1,23 @@
 """A job checked against its input and its model. Whatever is wrong with it shows here, before any weights load."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
 from prefixflow.pipeline.answers.labels import LabelFitter
-from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.errors import JobError, RowError
+from prefixflow.pipeline.fitting.window import Claim, Window
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.model import ModelInfo
 from prefixflow.pipeline.options import Options
+from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.prompts.chat import ChatFormat
 from prefixflow.pipeline.results.columns import results_schema
+from prefixflow.pipeline.tables.rows import Row, read_rows
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tasks.request_table import RequestTableTask
 from prefixflow.pipeline.tasks.task import RowTask
@@ -46,15 +51,34 @@ class Workload:
         )
 
         self.model = _inspect_model(job, options)
-        if job.max_context and self.model.window and job.max_context > self.model.window:
-            raise JobError(f"max_context is {job.max_context:,}, but the model's window is {self.model.window:,}")
-        self.window = job.max_context or self.model.window
         self.chat = ChatFormat(self.model.tokenizer, job.chat_template_options, options.raw)
         self.chat.date = options.date or self.chat.date
+        self.window = Window(self.chat, _window_size(job, self.model), self._claims)
+        self.batches: Callable[[], Iterator[pa.RecordBatch]] = partial(self.table.batches, self.columns, options.limit)
+        """The input. A run replaces it with its own copy."""
         self.label_fitter = LabelFitter(self.chat.tokenizer)
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        return self.table.batches(self.columns, self.options.limit)
+    def rows(self) -> Iterator[Row]:
+        return read_rows(self.batches(), self.prompt_columns)
+
+    def _claims(self) -> Iterator[Claim]:
+        for row in counting(self.rows(), "Measuring documents", "rows"):
+            for task in self.tasks:
+                with suppress(RowError):  # Planning reports it.
+                    yield from task.claims(row, self.window)
+
+
+def _window_size(job: Job, model: ModelInfo) -> int | None:
+    if job.max_context and model.window and job.max_context > model.window:
+        raise JobError(f"max_context is {job.max_context:,}, but the model's window is {model.window:,}")
+    size = job.max_context or model.window
+    for name in job.tasks:
+        if size and (tokens := job.fitting(name).note_tokens) and 4 * tokens > size:
+            raise JobError(
+                f"task '{name}': note_tokens is {tokens:,}, but it may be a quarter of the window of {size:,} at most, "
+                "so that two notes and their summary fit in one request"
+            )
+    return size
 
 
 def _inspect_model(job: Job, options: Options) -> ModelInfo:

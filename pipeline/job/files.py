@@ -30,6 +30,21 @@ class JobFiles:
         self.digests[path] = hashlib.sha256(text.encode()).hexdigest()
         return text
 
+    def texts(self, name: str, key: str) -> str:
+        """A file, or a folder's .txt and .md files, each under its path."""
+        folder = self._folder / Path(name).expanduser()
+        if not folder.is_dir():
+            return self.text(name, key)
+        inside = sorted(
+            path.relative_to(folder) for path in folder.rglob("*") if path.suffix.lower() in (".txt", ".md")
+        )
+        inside = [path for path in inside if not any(part.startswith(".") for part in path.parts)]
+        if not inside:
+            raise JobError(f"{key}: {folder} holds no .txt or .md file")
+        text = "\n\n".join(f"# {path.as_posix()}\n{self.text(str(folder / path), key).strip()}" for path in inside)
+        self.digests[folder] = hashlib.sha256(text.encode()).hexdigest()
+        return text
+
     def data(self, name: str, key: str) -> Any:
         """A JSON or YAML file, as if its contents stood in the job."""
         text = self.text(name, key)

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.job.sampling import SamplingSettings, as_list
 from prefixflow.pipeline.job.yaml_file import read_yaml
 from prefixflow.pipeline.tables.table import to_arrow
@@ -69,7 +70,7 @@ class Example(Settings):
 _EXAMPLES = TypeAdapter(list[Example])
 
 
-class Task(SamplingSettings):
+class Task(SamplingSettings, FittingSettings):
     prompt: str
     """A Jinja template over the row's columns."""
     examples: Annotated[list[Example] | str, BeforeValidator(_example_rows)] = Field(default_factory=list)
@@ -111,7 +112,7 @@ class Task(SamplingSettings):
         return self
 
 
-class Job(SamplingSettings):
+class Job(SamplingSettings, FittingSettings):
     """Tasks to apply to each row of a table. Without `tasks`, the input is a request table.
 
     The keywords are the keys of a job file. `input` may also be a Polars, Arrow or pandas table. Raises `JobError`.
@@ -130,13 +131,14 @@ class Job(SamplingSettings):
     system: str | None = None
     """The system turn, a Jinja template."""
     context: PathText | None = None
-    """A file of fixed knowledge that ends the system turn."""
+    """A file, or a folder of .txt and .md files, of fixed knowledge that ends the system turn."""
     tools: list[dict[str, Any]] = Field(default_factory=list)
     """Tool definitions, in the OpenAI format."""
     document: str | None = None
     """The column with the long text."""
     messages: str | None = None
     """A column of earlier turns."""
+    long_conversations: Literal["error", "recent", "summarize"] = "error"
     layout: Layout | None = None
     max_context: PositiveInt | None = None
     """A window smaller than the model's."""
@@ -196,6 +198,23 @@ class Job(SamplingSettings):
                 json.dumps(value, ensure_ascii=False, default=str).encode()
             except UnicodeEncodeError:
                 raise ValueError(f"{key}: the text has a surrogate escape; write the character itself") from None
+        return self
+
+    def fitting(self, task: str) -> FittingSettings:
+        return FittingSettings(**self.fitting_given() | self.tasks[task].fitting_given())
+
+    @model_validator(mode="after")
+    def _long_texts_are_named(self) -> Self:
+        if self.long_conversations != "error" and self.tasks and not self.messages:
+            raise ValueError("'long_conversations' needs 'messages', the column of earlier turns")
+        for settings in map(self.fitting, self.tasks) if self.tasks else [self]:
+            choice = settings.long_documents
+            if choice != "error" and not self.document and not (choice == "retrieve" and self.context):
+                raise ValueError(f"'long_documents: {choice}' needs 'document', the column with the long text")
+            if settings.reduce == "best" and choice == "error":
+                raise ValueError("'reduce: best' needs 'long_documents: map_reduce'")
+            if settings.chunk_tokens and settings.chunk_overlap * 2 > settings.chunk_tokens:
+                raise ValueError("'chunk_overlap' may be at most half of 'chunk_tokens'")
         return self
 
     @model_validator(mode="after")

@@ -10,7 +10,7 @@ from prefixflow.pipeline.errors import JobError
 
 _TAG = "tag:yaml.org,2002:"
 _TEXT_KEYS = {
-    *("prompt", "system", "stop", "user", "assistant", "labels"),
+    *("prompt", "system", "stop", "user", "assistant", "labels", "map_prompt", "reduce_prompt"),
     *("id", "keep", "document", "messages", "expected"),
     *("model", "revision", "input", "context"),
 }

@@ -1,15 +1,16 @@
 """Plans a round: every request of every task in one tree order, with the totals."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from prefixflow.pipeline.planning.front_coding import with_shared
-from prefixflow.pipeline.planning.requests import draft_requests, plan_batches
+from prefixflow.pipeline.planning.requests import Draft, draft_requests, plan_batches
 from prefixflow.pipeline.planning.sorter import TreeSorter
 from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.records import TOKEN_BYTES, Entry, Planned
 from prefixflow.pipeline.tables.rows import Row
+from prefixflow.pipeline.tasks.task import Ask
 from prefixflow.pipeline.workload import Workload
 
 
@@ -24,17 +25,44 @@ class Planner:
         self.prompt_tokens: Counter[str] = Counter()
         """These two are by task."""
         self.tree_tokens = 0
+        self.note_tokens = 0
+        """The most that this round's notes can take. If there are any, another round follows."""
+        self.overflows: Counter[tuple[str, str]] = Counter()
+        """Rows that do not fit, by task and by what is done about it."""
+        self._last_overflow: dict[tuple[str, str], int] = {}
 
-    def plan(self, rows: Iterable[Row], refuse: Callable[[list[Entry]], None]) -> Iterator[tuple[Planned, int]]:
+    def plan(
+        self, history: Sequence[Iterable[Entry]], refuse: Callable[[list[Entry]], None]
+    ) -> Iterator[tuple[Planned, int]]:
         """Each request, and how many tokens it shares with the one before. Those that cannot run go to `refuse`."""
-        for batch in plan_batches(self._workload, draft_requests(self._workload, counting(rows, "Planning", "rows"))):
-            self.rows = batch[-1].row + 1
-            refuse([record for record in batch if isinstance(record, Entry)])
+        drafts = draft_requests(self._workload, self._count_rows(), history)
+        for batch in plan_batches(self._workload, map(self._count_fitted, drafts)):
+            refused = [record for record in batch if isinstance(record, Entry)]
+            for entry in refused:
+                if entry.error_code == "too_long":
+                    self._count_overflow(entry.task, "error", entry.row)
+            refuse(refused)
             runnable = [record for record in batch if isinstance(record, Planned)]
             self.requests.update(request.task for request in runnable)
+            self.note_tokens += sum(request.max_tokens for request in runnable if request.stage != "answer")
             self._sorter.add(runnable)
         ordered = counting(self._sorter.sorted(), "Sorting", "requests", self.requests.total())
         for request, shared in with_shared(ordered):
             self.prompt_tokens[request.task] += len(request.prompt) // TOKEN_BYTES
             self.tree_tokens += len(request.prompt) // TOKEN_BYTES - shared
             yield request, shared
+
+    def _count_rows(self) -> Iterator[Row]:
+        for row in counting(self._workload.rows(), "Planning", "rows"):
+            self.rows += 1
+            yield row
+
+    def _count_fitted(self, draft: Draft) -> Draft:
+        for action in draft.ask.fitted_by if isinstance(draft.ask, Ask) else ():
+            self._count_overflow(draft.origin.task, action, draft.origin.row)
+        return draft
+
+    def _count_overflow(self, task: str, action: str, row: int) -> None:
+        if self._last_overflow.get((task, action)) != row:
+            self._last_overflow[task, action] = row
+            self.overflows[task, action] += 1

@@ -13,7 +13,6 @@ from prefixflow.pipeline.planning.planner import Planner
 from prefixflow.pipeline.planning.requests import draft_requests, encode_prompts, plan_batches
 from prefixflow.pipeline.records import Entry, Planned
 from prefixflow.pipeline.results.failures import Failures
-from prefixflow.pipeline.tables.rows import read_rows
 from prefixflow.pipeline.tasks.task import Ask
 from prefixflow.pipeline.workload import Workload
 
@@ -36,6 +35,10 @@ class Plan:
     """The least that any engine must compute: the size of the prefix tree, or with caching off every token."""
     layout: str | None
     tasks: list[dict[str, Any]]
+    overflow: list[dict[str, Any]]
+    """The rows that do not fit the window, by `task` and by the `action` that will be taken."""
+    estimated_later_tokens: int
+    """Later rounds depend on answers, so the other figures leave them out. This is their notes at full length."""
     errors: list[dict[str, Any]]
     warnings: list[dict[str, Any]]
     prompts: list[dict[str, Any]] | None = None
@@ -60,7 +63,7 @@ def plan_job(job: Job | str | Path, *, show: int | None = None, **options: Any) 
     failures = Failures()
     with TemporaryDirectory(prefix="prefixflow-") as scratch:
         planner = Planner(workload, Path(scratch))
-        deque(planner.plan(read_rows(workload.batches(), workload.prompt_columns), failures.add), maxlen=0)
+        deque(planner.plan((), failures.add), maxlen=0)
     dated = workload.chat.uses_date and workload.options.date is None
     return Plan(
         rows=planner.rows,
@@ -73,6 +76,8 @@ def plan_job(job: Job | str | Path, *, show: int | None = None, **options: Any) 
             {"task": name, "requests": planner.requests[name], "prompt_tokens": planner.prompt_tokens[name]}
             for name in (task.name for task in workload.tasks)
         ],
+        overflow=[{"task": task, "action": action, "rows": rows} for (task, action), rows in planner.overflows.items()],
+        estimated_later_tokens=planner.note_tokens,
         errors=failures.commonest(),
         warnings=[{"code": "date_in_chat_template", "message": _DATE_WARNING}] if dated else [],
         prompts=prompts,
@@ -81,7 +86,7 @@ def plan_job(job: Job | str | Path, *, show: int | None = None, **options: Any) 
 
 def _prompts_of(workload: Workload, index: int) -> list[dict[str, Any]]:
     row = None
-    for row in read_rows(workload.batches(), workload.prompt_columns):
+    for row in workload.rows():
         if row.index == index:
             break
     else:
@@ -92,6 +97,7 @@ def _prompts_of(workload: Workload, index: int) -> list[dict[str, Any]]:
     return [
         {
             "task": record.task,
+            "stage": record.stage,
             "text": workload.chat.tokenizer.unescape(ask.text) if isinstance(ask, Ask) else None,
             "token_ids": _token_ids(workload, ask, record) if isinstance(ask, Ask) else [],
             "error": record.error if isinstance(record, Entry) else None,

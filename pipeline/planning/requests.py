@@ -1,8 +1,9 @@
 """Rows to tokenized requests, a batch at a time."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from itertools import count
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count, groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +11,19 @@ import numpy as np
 from prefixflow.engine.tree import Tokens, tree_order
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import RowError
+from prefixflow.pipeline.fitting.window import Window
 from prefixflow.pipeline.prompts.encoding import encode_shared
 from prefixflow.pipeline.records import Entry, Origin, Planned
 from prefixflow.pipeline.tables.rows import Row
-from prefixflow.pipeline.tasks.task import Ask
+from prefixflow.pipeline.tasks.task import Ask, RowTask
 from prefixflow.pipeline.workload import Workload
 
 _BATCH_REQUESTS = 16_384
 _BATCH_CHARACTERS = 16 << 20
+_WAYS_TO_FIT = (
+    "For a job's document, set long_documents to map_reduce, retrieve or truncate; "
+    "for messages, set long_conversations to recent or summarize."
+)
 
 
 class Draft(NamedTuple):
@@ -28,18 +34,44 @@ class Draft(NamedTuple):
     ask: Ask | RowError
 
 
-def draft_requests(workload: Workload, rows: Iterable[Row]) -> Iterator[Draft]:
+def draft_requests(workload: Workload, rows: Iterable[Row], history: Sequence[Iterable[Entry]] = ()) -> Iterator[Draft]:
+    """The next round's requests. `history` has each earlier round's entries, in input order."""
     order = count()
-    for row in rows:
+    for row, rounds in _with_history(rows, history):
         for task in workload.tasks:
-            asks: Iterable[Ask | RowError]
+            asks: Sequence[Ask | RowError]
             try:
-                row.check()
-                asks = task.asks(row, workload.chat)
+                asks = _next_asks(task, row, workload.window, [[e for e in r if e.task == task.name] for r in rounds])
             except RowError as error:
                 asks = [error]
             for ask in asks:
-                yield Draft(Origin(order=next(order), row=row.index, task=task.name), row, ask)
+                origin = Origin(order=next(order), row=row.index, task=task.name)
+                if isinstance(ask, Ask):
+                    origin.stage, origin.truncated_tokens = ask.stage, ask.truncated_tokens
+                    origin.chunk_start, origin.chunk_end = ask.span or (None, None)
+                yield Draft(origin, row, ask)
+
+
+def _with_history(rows: Iterable[Row], history: Sequence[Iterable[Entry]]) -> Iterator[tuple[Row, list[list[Entry]]]]:
+    streams = [groupby(entries, attrgetter("row")) for entries in history]
+    heads = [next(stream, None) for stream in streams]
+    for row in rows:
+        rounds: list[list[Entry]] = [[] for _ in streams]
+        for index, head in enumerate(heads):
+            if head and head[0] == row.index:
+                rounds[index], heads[index] = list(head[1]), next(streams[index], None)
+        yield row, rounds
+
+
+def _next_asks(task: RowTask, row: Row, window: Window, rounds: list[list[Entry]]) -> list[Ask]:
+    if rounds and (not rounds[-1] or any(entry.error_code or entry.stage == "answer" for entry in rounds[-1])):
+        return []
+    row.check()
+    program = task.program(row, window)
+    asks = next(program)
+    for entries in rounds:
+        asks = program.send(entries)
+    return list(asks())
 
 
 def plan_batches(workload: Workload, drafts: Iterable[Draft]) -> Iterator[list[Planned | Entry]]:
@@ -79,27 +111,28 @@ def _plan(workload: Workload, drafts: list[Draft]) -> list[Planned | Entry]:
                 Planned(
                     **origin.origin(),
                     decoding=decoding.stored,
-                    max_tokens=_answer_room(decoding, len(prompt), workload.window),
+                    max_tokens=_answer_room(decoding, len(prompt), workload.window.size),
                     seed=_seed(ask, row, workload.job.id),
                     prompt=tree_order(prompt),
                 )
             )
         except RowError as error:
-            message = f"task '{origin.task}', {row.place}: {error}"
-            records.append(Entry(**origin.origin(), error_code=error.code, error=message))
+            refused = Entry(**origin.origin(), error_code=error.code, error=origin.blame(row.place, error))
+            refused.truncated_tokens = 0
+            records.append(refused)
     return records
 
 
-def _answer_room(decoding: Decoding, prompt_tokens: int, window: int | None) -> int:
+def _answer_room(decoding: Decoding, prompt_tokens: int, window: int) -> int:
     if prompt_tokens == 0:
         raise RowError("empty_prompt", "the prompt is empty")
     asked = decoding.max_tokens
-    if window is None:
-        return asked or decoding.default_max_tokens
     if prompt_tokens + (asked or 1) > window:
         answer = f"{'a label' if decoding.labels else 'max_tokens'} of {asked:,}" if asked else "an answer"
         raise RowError(
-            "too_long", f"the prompt has {prompt_tokens:,} tokens; with {answer} that exceeds the window of {window:,}"
+            "too_long",
+            f"the prompt has {prompt_tokens:,} tokens; with {answer} that exceeds the window of {window:,}. "
+            + _WAYS_TO_FIT,
         )
     return asked or min(decoding.default_max_tokens, window - prompt_tokens)
 

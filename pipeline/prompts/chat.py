@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.prompts.layout import paragraphs
-from prefixflow.pipeline.prompts.messages import Message, Tool
+from prefixflow.pipeline.prompts.messages import Message, Tool, calls_as_text
 from prefixflow.pipeline.prompts.template import to_json
 from prefixflow.pipeline.prompts.tokenizer import Tokenizer
 
@@ -54,7 +54,7 @@ class ChatFormat:
         if tools and not self._shows_tools:
             messages, tools = _with_tools_as_text(messages, tools), ()
         if not self._shows_calls:
-            messages = [_with_calls_as_text(message) for message in messages]
+            messages = [calls_as_text(message) for message in messages]
         if not self.raw:
             messages, tools = self.tokenizer.escape([list(messages), list(tools)])
         try:
@@ -89,13 +89,6 @@ def _with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> l
     if messages[0]["role"] == "system":
         return [{**messages[0], "content": paragraphs(messages[0]["content"], text)}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
-
-
-def _with_calls_as_text(message: Message) -> Message:
-    if "tool_calls" not in message:
-        return message
-    calls = "\n".join(to_json(call["function"]) for call in message["tool_calls"])
-    return {"role": message["role"], "content": paragraphs(message["content"], calls)}
 
 
 def _plain_text(messages: Sequence[Message]) -> str:

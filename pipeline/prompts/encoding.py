@@ -13,9 +13,9 @@ from typing import AnyStr
 import numpy as np
 
 from prefixflow.engine.tree import Tokens
-from prefixflow.pipeline.prompts.tokenizer import Tokenizer
+from prefixflow.pipeline.prompts.tokenizer import WORD_END, Tokenizer
 
-_LAST_WORD_END = re.compile(r".*[^\W\d_](?=[ \n,.\u3001\u3002\uff0c])", re.DOTALL)
+_LAST_WORD_END = re.compile(f".*{WORD_END}", re.DOTALL)
 _CONTEXT = 24
 """Characters before a cut that its check sees."""
 _LEAST_SHARED = 128
@@ -35,7 +35,7 @@ def shared_length(first: AnyStr, second: AnyStr) -> int:
 
 
 def last_word_end(text: str, before: int) -> int:
-    """The last place before `before` where a letter meets a space or a stop, which tokenizers do not merge across."""
+    """The last place before `before` where a word ends, or 0."""
     found = _LAST_WORD_END.match(text, 0, before)
     return found.end() if found else 0
 

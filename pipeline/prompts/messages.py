@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from prefixflow.pipeline.errors import RowError
+from prefixflow.pipeline.prompts.template import to_json
 from prefixflow.pipeline.tables.rows import describe
 
 Message = dict[str, Any]
@@ -32,6 +33,13 @@ def canonical_tools(tools: Any) -> list[Tool]:
         raise RowError("invalid_tools", "tools must be a list of objects")
     ordered: list[Tool] = json.loads(json.dumps(tools, sort_keys=True, default=str))
     return ordered
+
+
+def calls_as_text(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = "\n".join(to_json(call["function"]) for call in message["tool_calls"])
+    return {"role": message["role"], "content": f"{message['content']}\n\n{calls}" if message["content"] else calls}
 
 
 def without_nulls(value: Any) -> Any:

@@ -14,6 +14,10 @@ from typing import Any
 import tokenizers
 
 _MARK = f"0{secrets.token_hex(8)}0"
+_BLOCK_CHARACTERS = 1 << 16
+WORD_END = r"[^\W\d_](?=[ \n,.\u3001\u3002\uff0c])"
+"""A letter before a space or a stop. Tokenizers do not merge across that."""
+_WORD_END = re.compile(WORD_END)
 
 
 class Tokenizer:
@@ -50,6 +54,21 @@ class Tokenizer:
         plain = ["" if _MARK in text else text for text in texts]
         encodings = self._backend.encode_batch_fast(plain, add_special_tokens=False)
         return [self._encode_marked(t) if _MARK in t else e.ids for t, e in zip(texts, encodings, strict=True)]
+
+    def count(self, text: str) -> int:
+        """The number of tokens. A long text is counted in blocks, since encoding takes a hundred times its memory."""
+        total = start = 0
+        while start < len(text):
+            word_end = _WORD_END.search(text, start + _BLOCK_CHARACTERS)
+            end = word_end.end() if word_end else len(text)
+            # With the letter before it, a block is not taken for the start of a text.
+            before, block = self.encode_many([text[max(0, start - 1) : start], text[max(0, start - 1) : end]])
+            total, start = total + len(block) - len(before), end
+        return total
+
+    def token_starts(self, text: str) -> list[int]:
+        """The character at which each token starts. Control tokens count as such."""
+        return [start for start, _ in self._backend.encode(text, add_special_tokens=False).offsets]
 
     def decode(self, tokens: Sequence[int], *, control_tokens: bool = False) -> str:
         text: str = self._backend.decode(tokens, skip_special_tokens=not control_tokens)

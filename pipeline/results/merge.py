@@ -68,8 +68,8 @@ class Merge:
             result |= {"status": "error", "error_code": failed.error_code, "error": failed.error}
         answers = _answers(entries)
         for task in self._workload.tasks:
-            if answer := answers.get(task.name):
-                result |= zip(task.output.fields, task.output.cells(answer), strict=True)
+            if not (failed and any(entry.error_code and entry.task == task.name for entry in entries)):
+                result |= zip(task.output.fields, task.output.cells(answers.get(task.name)), strict=True)
         for column in TOKEN_COLUMNS:
             result[column] = sum(getattr(entry, column) for entry in entries)
             self.tokens[column] += result[column]

@@ -3,7 +3,7 @@
 import json
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,7 +18,6 @@ from prefixflow.pipeline.planning.planner import Planner
 from prefixflow.pipeline.planning.shards import SHARD_SECONDS, cut_shards
 from prefixflow.pipeline.records import Entry, Planned, from_batches, schema_of, to_table
 from prefixflow.pipeline.store.durable import durable, is_whole_parquet, read_json, write_json
-from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.workload import Workload
 
 _ENTRIES = schema_of(Entry)
@@ -45,6 +44,7 @@ class Round:
         self._folder = work / f"round-{index}"
         self._refused = self._folder / "refused.parquet"
         self.rows, self.seconds, self.attempt = 0, 0.0, ""
+        self.is_last = True
         self.shards: list[int] = []
         """The number of requests in each."""
 
@@ -53,26 +53,31 @@ class Round:
         if (plan := read_json(self._folder / "plan.json")) is None:
             return False
         self.rows, self.seconds, self.attempt, self.shards = (plan[k] for k in ("rows", "seconds", "attempt", "shards"))
+        self.is_last = plan["is_last"]
         files = [self._refused, *map(self._requests_path, self.pending)]
         return all(map(is_whole_parquet, files))
 
-    def plan(self, workload: Workload, rows: Iterable[Row], attempt: str) -> None:
+    def plan(self, workload: Workload, earlier: Sequence["Round"], attempt: str) -> None:
         started = time.perf_counter()
-        if self._folder.exists():
-            shutil.rmtree(self._folder)
+        # Later rounds were made from this one's old answers.
+        for folder in list(self._folder.parent.glob("round-*")):
+            if int(folder.name.removeprefix("round-")) >= self.index:
+                shutil.rmtree(folder)
         self._folder.mkdir()
         planner = Planner(workload, self._folder)
         self.shards = []
         with durable(self._refused) as refused, pq.ParquetWriter(refused, _ENTRIES, compression="zstd") as writer:
-            requests = planner.plan(rows, lambda entries: writer.write_table(to_table(entries, _ENTRIES)))
+            history = [planned.entries() for planned in earlier]
+            requests = planner.plan(history, lambda entries: writer.write_table(to_table(entries, _ENTRIES)))
             tokens = SHARD_SECONDS * workload.model.tokens_per_second
             for shard in cut_shards(requests, workload.options.shard_rows, tokens):
                 with durable(self._requests_path(len(self.shards))) as file:
                     write_requests(file, shard)
                 self.shards.append(len(shard))
         self.rows, self.seconds, self.attempt = planner.rows, time.perf_counter() - started, attempt
+        self.is_last = planner.note_tokens == 0
         plan = {"rows": self.rows, "seconds": self.seconds, "attempt": attempt, "shards": self.shards}
-        write_json(self._folder / "plan.json", plan)
+        write_json(self._folder / "plan.json", plan | {"is_last": self.is_last})
 
     @property
     def pending(self) -> list[int]:

@@ -9,7 +9,9 @@ import pyarrow as pa
 from prefixflow.pipeline.answers.schema import JsonSchema
 from prefixflow.pipeline.answers.structs import arrow_type, to_cell
 from prefixflow.pipeline.records import Entry
+from prefixflow.pipeline.tasks.task import Output
 
+_SPAN = pa.struct([("start", pa.int64()), ("end", pa.int64())])
 _SCORES = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float64())]))
 _BESIDE: dict[str, pa.DataType] = {"finish_reason": pa.string(), "probability": pa.float64(), "scores": _SCORES}
 
@@ -21,7 +23,9 @@ class TextOutput:
         self._beside = beside
         self.fields: dict[str, pa.DataType] = {task: pa.string(), **{f"{task}_{n}": _BESIDE[n] for n in beside}}
 
-    def cells(self, answer: Entry) -> Sequence[Any]:
+    def cells(self, answer: Entry | None) -> Sequence[Any]:
+        if answer is None:
+            return [None] * len(self.fields)
         return [answer.text, *(_scores(answer) if name == "scores" else getattr(answer, name) for name in self._beside)]
 
 
@@ -30,8 +34,24 @@ class JsonOutput:
         self._type = arrow_type(schema)
         self.fields = {task: self._type}
 
-    def cells(self, answer: Entry) -> Sequence[Any]:
-        return [to_cell(json.loads(answer.text or "null"), self._type)]
+    def cells(self, answer: Entry | None) -> Sequence[Any]:
+        return [to_cell(json.loads(answer.text) if answer and answer.text else None, self._type)]
+
+
+class LookupOutput:
+    """Another output, and whether and where its answer was found. Both are null for a document that was read whole."""
+
+    def __init__(self, task: str, output: Output) -> None:
+        self._output = output
+        self.fields = {**output.fields, f"{task}_found": pa.bool_(), f"{task}_source": _SPAN}
+
+    def cells(self, answer: Entry | None) -> Sequence[Any]:
+        own = self._output.cells(answer)
+        if answer is None:
+            return [*own, False, None]
+        if answer.chunk_start is None:
+            return [*own, None, None]
+        return [*own, True, {"start": answer.chunk_start, "end": answer.chunk_end}]
 
 
 def _scores(answer: Entry) -> list[dict[str, Any]] | None:

@@ -1,8 +1,8 @@
 """The one task of a request table, whose rows are finished prompts."""
 
 import json
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterable
+from functools import lru_cache, partial
 
 import pyarrow as pa
 from pydantic import ValidationError
@@ -11,15 +11,16 @@ from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.answers.grammar import check_schema
 from prefixflow.pipeline.answers.labels import check_labels
 from prefixflow.pipeline.errors import JobError, RowError
+from prefixflow.pipeline.fitting.conversations import fit_conversation
+from prefixflow.pipeline.fitting.window import Claim, Window
 from prefixflow.pipeline.job.sampling import SamplingSettings
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.options import Options
-from prefixflow.pipeline.prompts.chat import ChatFormat
 from prefixflow.pipeline.prompts.messages import Message, canonical_tools, check_messages, without_nulls
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tasks.outputs import TextOutput
-from prefixflow.pipeline.tasks.task import Ask, ask_for
+from prefixflow.pipeline.tasks.task import Program, ask_for
 from prefixflow.pipeline.validation import explain
 
 _COLUMNS: tuple[str, ...] = ("prompt", "messages", "tools", "labels", "schema")
@@ -39,14 +40,20 @@ class RequestTableTask:
         self.expected = "expected" if "expected" in names else None
         self._has_structs = pa.types.is_struct(table.schema_of(["schema"]).field(0).type)
         self._tools = canonical_tools(job.tools)
+        self._long_conversations = job.long_conversations
         self._defaults = job.given()
         self._overrides = {"max_tokens": options.max_tokens} if options.max_tokens else {}
 
-    def asks(self, row: Row, chat: ChatFormat) -> Sequence[Ask]:
-        messages = self._messages(row, chat.raw)
+    def program(self, row: Row, window: Window) -> Program:
+        messages, decoding = self._messages(row, window.chat.raw), self.decoding(row)
         own_tools = row.nested("tools")
         tools = self._tools if own_tools is None else canonical_tools(without_nulls(own_tools))
-        return [ask_for(messages, tools, self.decoding(row), chat)]
+        ask_with = partial(ask_for, tools=tools, decoding=decoding, chat=window.chat)
+        fitted = yield from fit_conversation(messages, ask_with, self._long_conversations, window, keep_last=True)
+        yield lambda: [fitted.mark(ask_with(fitted.messages))]
+
+    def claims(self, row: Row, window: Window) -> Iterable[Claim]:
+        return ()
 
     def decoding(self, row: Row) -> Decoding:
         own = {name: row[name] for name in self._settings if row[name] is not None}

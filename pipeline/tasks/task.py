@@ -1,8 +1,8 @@
 """What the planner and the merge ask of a task."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pyarrow as pa
 
@@ -12,6 +12,9 @@ from prefixflow.pipeline.prompts.messages import Message, Tool
 from prefixflow.pipeline.records import Entry
 from prefixflow.pipeline.tables.rows import Row
 
+if TYPE_CHECKING:
+    from prefixflow.pipeline.fitting.window import Claim, Window
+
 
 @dataclass(frozen=True, slots=True)
 class Ask:
@@ -20,6 +23,25 @@ class Ask:
     text: str
     """The whole prompt, with users' text escaped."""
     decoding: Decoding
+    stage: str = "answer"
+    span: tuple[int, int] | None = None
+    """The characters of the long text that it is about."""
+    truncated_tokens: int = 0
+    fitted_by: tuple[str, ...] = ()
+    """What was done because the row did not fit."""
+
+    def fitted(self, by: str, dropped_tokens: int = 0) -> "Ask":
+        return replace(self, fitted_by=(*self.fitted_by, by), truncated_tokens=self.truncated_tokens + dropped_tokens)
+
+    def about(self, stage: str, span: tuple[int, int]) -> "Ask":
+        return replace(self, stage=stage, span=span)
+
+
+Asks = Callable[[], Iterable[Ask]]
+"""One round's requests, made only when that round is planned."""
+
+Program = Generator[Asks, list[Entry], None]
+"""A task's rounds for one row. It is sent each round's entries, and is replayed from its start to plan the next."""
 
 
 def ask_for(messages: Sequence[Message], tools: Sequence[Tool], decoding: Decoding, chat: ChatFormat) -> Ask:
@@ -34,10 +56,10 @@ class Output(Protocol):
     """A task's columns in the results."""
 
     @property
-    def fields(self) -> dict[str, pa.DataType]: ...
+    def fields(self) -> Mapping[str, pa.DataType]: ...
 
-    def cells(self, answer: Entry) -> Sequence[Any]:
-        """A value for each field."""
+    def cells(self, answer: Entry | None) -> Sequence[Any]:
+        """A value for each field. `answer` is None if the task ended, without an error, on no answer."""
 
 
 class RowTask(Protocol):
@@ -58,5 +80,8 @@ class RowTask(Protocol):
     def decoding(self, row: Row) -> Decoding:
         """How the row's final answer is made. Raises `RowError`."""
 
-    def asks(self, row: Row, chat: ChatFormat) -> Sequence[Ask]:
-        """Raises `RowError`."""
+    def program(self, row: Row, window: "Window") -> Program:
+        """It and its rounds may raise `RowError`."""
+
+    def claims(self, row: Row, window: "Window") -> Iterable["Claim"]:
+        """The room that the row has for a document that must be cut. Raises `RowError`."""

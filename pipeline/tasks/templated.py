@@ -1,21 +1,29 @@
 """A task of a job file: the job's parts and the task's own, filled in from a row."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from prefixflow.pipeline.answers.decoding import Decoding
+from prefixflow.pipeline.fitting.conversations import fit_conversation
+from prefixflow.pipeline.fitting.documents import DocumentFitter
+from prefixflow.pipeline.fitting.note_prompts import NOTE_VARIABLES, NotePrompts
+from prefixflow.pipeline.fitting.rankers import check_embedder
+from prefixflow.pipeline.fitting.window import Claim, Window
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.options import Options
-from prefixflow.pipeline.prompts.chat import ChatFormat
 from prefixflow.pipeline.prompts.layout import Parts, lay_out
 from prefixflow.pipeline.prompts.messages import canonical_tools, check_messages
 from prefixflow.pipeline.prompts.template import Template
+from prefixflow.pipeline.records import Entry
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tasks.examples import examples_of
 from prefixflow.pipeline.tasks.kinds import kind_of
-from prefixflow.pipeline.tasks.task import Ask, ask_for
+from prefixflow.pipeline.tasks.outputs import LookupOutput
+from prefixflow.pipeline.tasks.task import Ask, Asks, Program, ask_for
 
 
 class TemplatedTask:
@@ -25,12 +33,16 @@ class TemplatedTask:
         overrides = {"max_tokens": options.max_tokens} if options.max_tokens else {}
         sampling = job.given() | task.given() | overrides
         self._kind = kind = kind_of(name, task, sampling, files)
-        self.output = kind.output
+        self._fitting = fitting = job.fitting(name)
+        check_embedder(fitting.embedder)
+        is_lookup = fitting.long_documents == "map_reduce" and fitting.reduce == "best"
+        self.output = LookupOutput(name, kind.output) if is_lookup else kind.output
+        self._notes = NotePrompts(fitting, kind.decoding, sampling, f"tasks.{name}")
         self.expected = task.expected and table.require(task.expected, f"tasks.{name}.expected")
         self._job = job
         self._examples = examples_of(name, task, kind, sampling.get("seed", 0), files)
         self._tools = canonical_tools(job.tools)
-        self._context = files.text(job.context, "context") if job.context else None
+        self._context = files.texts(job.context, "context") if job.context else None
         self._system = None if job.system is None else Template(job.system, "system")
         self._prompt = Template(task.prompt, f"tasks.{name}.prompt")
 
@@ -46,9 +58,11 @@ class TemplatedTask:
         self._guide = None if is_placed else kind.guide
         self._template_columns = [
             table.require(variable, template.place)
-            for template in templates
+            for template in [*templates, *self._notes.templates]
             for variable in template.names
-            if variable not in self._variables and (variable != "date" or variable in table.names)
+            if variable not in self._variables
+            and (variable != "date" or variable in table.names)
+            and (variable not in NOTE_VARIABLES or template in templates)
         ]
         whole = [table.require(column, key) for key in ("document", "messages") if (column := getattr(job, key))]
         self.columns = self._template_columns + whole
@@ -56,8 +70,35 @@ class TemplatedTask:
     def decoding(self, row: Row) -> Decoding:
         return self._kind.decoding
 
-    def asks(self, row: Row, chat: ChatFormat) -> Sequence[Ask]:
-        job = self._job
+    def program(self, row: Row, window: Window) -> Program:
+        fitter = self._fitter(row, window)
+        if self._job.long_conversations != "error":
+            fitter = yield from self._fit_earlier_turns(fitter)
+        yield from fitter.program()
+
+    def claims(self, row: Row, window: Window) -> Iterable[Claim]:
+        return self._fitter(row, window).claims()
+
+    def _fit_earlier_turns(self, fitter: DocumentFitter) -> Generator[Asks, list[Entry], DocumentFitter]:
+        """A document or context that can be cut keeps up to half of the window, and the turns get the rest."""
+        parts, window, strategy = fitter.parts, fitter.window, self._fitting.long_documents
+        cuttable = {"error": (), "retrieve": ("document", "context")}.get(strategy, ("document",))
+        texts = {name: text for name in cuttable if (text := getattr(parts, name))}
+        reserved = min(sum(map(window.count, texts.values())), window.size // 2)
+        without: dict[str, Any] = dict.fromkeys(texts, "")
+        fitted = yield from fit_conversation(
+            parts.earlier,
+            lambda turns: fitter.answer(replace(parts, earlier=turns, **without)),
+            self._job.long_conversations,
+            window,
+            keep_last=False,
+            reserved=reserved,
+        )
+        parts = replace(parts, earlier=fitted.messages)
+        return replace(fitter, parts=parts, answer=lambda parts: fitted.mark(fitter.answer(parts)))
+
+    def _fitter(self, row: Row, window: Window) -> DocumentFitter:
+        job, chat = self._job, window.chat
 
         def safe(value: Any) -> Any:
             # A raw job's own text may spell control tokens. Its rows' text never does.
@@ -75,4 +116,9 @@ class TemplatedTask:
             earlier=safe(check_messages(row.nested(job.messages), job.messages)) if job.messages else (),
             prompt=self._prompt.render(values),
         )
-        return [ask_for(lay_out(parts, job.chosen_layout), self._tools, self._kind.decoding, chat)]
+
+        def ask(decoding: Decoding, parts: Parts) -> Ask:
+            return ask_for(lay_out(parts, job.chosen_layout), self._tools, decoding, chat)
+
+        answer, note = partial(ask, self._kind.decoding), partial(ask, self._notes.decoding(window.size))
+        return DocumentFitter(parts, values, self._fitting, self._notes, window, answer, note)

@@ -1,0 +1,136 @@
+"""One task's requests for one row, under its choice of `long_documents`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from prefixflow.pipeline.fitting.chunks import Span
+from prefixflow.pipeline.fitting.evidence import best_passage
+from prefixflow.pipeline.fitting.excerpts import retrieve, truncate
+from prefixflow.pipeline.fitting.note_prompts import NotePrompts
+from prefixflow.pipeline.fitting.notes import clipped, joined, reduce_notes
+from prefixflow.pipeline.fitting.window import JOIN_TOKENS, Claim, Window, key_of
+from prefixflow.pipeline.job.fitting import FittingSettings
+from prefixflow.pipeline.prompts.layout import Parts
+from prefixflow.pipeline.records import Entry
+from prefixflow.pipeline.tasks.task import Ask, Program
+
+
+@dataclass(frozen=True, slots=True)
+class DocumentFitter:
+    parts: Parts
+    values: Mapping[str, Any]
+    """The row's template variables."""
+    settings: FittingSettings
+    prompts: NotePrompts
+    window: Window
+    answer: Callable[[Parts], Ask]
+    """The request for the task's own kind of answer."""
+    note: Callable[[Parts], Ask]
+
+    def program(self) -> Program:
+        strategy = self.settings.long_documents
+        if strategy == "map_reduce" and not self._fits():
+            yield from self._map_reduce()
+        elif strategy == "retrieve" and not self._fits():
+            yield self._retrieve
+        # A document that is cut for one task is cut for all, so that it stays shared.
+        elif strategy == "truncate" and (not self._fits() or self.window.is_cut(self._key)):
+            yield self._truncate
+        else:
+            yield lambda: [self.answer(self.parts)]
+
+    def claims(self) -> Iterator[Claim]:
+        if self.settings.long_documents != "error" and not self._fits():
+            yield self._key, self._own_room()
+
+    @property
+    def _document(self) -> str:
+        return self.parts.document or ""
+
+    @property
+    def _key(self) -> bytes:
+        return key_of(self.settings.long_documents, self._document)
+
+    def _fits(self) -> bool:
+        whole, window = self.answer(self.parts), self.window
+        if window.surely_fits(whole):
+            return True
+        # A text that overflows by itself is counted once, not again inside each question's prompt.
+        longest = max(window.count(text) for text in (self._document, self.parts.context or ""))
+        return longest <= window.size + JOIN_TOKENS and window.fits(whole)
+
+    def _own_room(self) -> int:
+        if self.settings.long_documents == "map_reduce":
+            return self.window.room(self._ask_of_chunk(""))
+        context = None if self.settings.long_documents == "retrieve" else self.parts.context
+        return self._room_in(replace(self.parts, context=context))
+
+    def _room_in(self, parts: Parts) -> int:
+        return self.window.room(self.answer(replace(parts, document="")))
+
+    def _shared_room(self) -> int:
+        return self.window.shared_room(self._key, self._own_room())
+
+    def _truncate(self) -> Iterator[Ask]:
+        text, dropped = truncate(self._document, self._shared_room(), self.settings.truncate_keep, self.window)
+        yield self.answer(replace(self.parts, document=text)).fitted("truncate", dropped)
+
+    def _retrieve(self) -> Iterator[Ask]:
+        """If the context and the document are both long, each gets half of the room."""
+        parts, window, dropped = self.parts, self.window, 0
+        if parts.context:
+            room = window.require(self._room_in(replace(parts, context="?")) - JOIN_TOKENS)
+            room -= min(window.count(self._document), room // 2)
+            if window.count(parts.context) > room:
+                # Sized by the window alone, the context's chunks are the same for every row.
+                context, dropped = retrieve(parts.context, parts.prompt, room, window.size // 2, self.settings, window)
+                parts = replace(parts, context=context)
+        if parts.document and window.count(parts.document) > (room := self._room_in(parts)):
+            room, usual = window.require(room), self._shared_room()
+            document, lost = retrieve(parts.document, parts.prompt, room, usual, self.settings, window)
+            parts, dropped = replace(parts, document=document), dropped + lost
+        yield self.answer(parts).fitted("retrieve", dropped)
+
+    def _map_reduce(self) -> Program:
+        notes = yield self._map
+        if self.settings.reduce == "best":
+            yield partial(self._answer_from_best, notes)
+        else:
+            notes = yield from reduce_notes(notes, self._ask_to_combine, self._fit_the_answer, self.window)
+            yield partial(self._answer_from_all, notes)
+
+    def _map(self) -> Iterator[Ask]:
+        # A row whose final request could not fit fails now, before its chunks are paid for.
+        is_lookup = self.settings.reduce == "best"
+        self.window.require(self._room_in(self.parts) if is_lookup else self.window.room(self._ask_of_notes("")))
+        room = self._shared_room()
+        budget = min(room, self.settings.chunk_tokens or room)
+        for span in self.window.chunks(self._document, budget, self.settings.chunk_overlap):
+            yield self._ask_of_chunk(span.of(self._document)).about("map", span).fitted("map_reduce")
+
+    def _answer_from_all(self, notes: list[Entry]) -> Iterator[Ask]:
+        text, lost = joined(notes), 0
+        if not self._fit_the_answer(notes):
+            text, lost = clipped(text, self.window.room(self._ask_of_notes("")), self.window)
+        yield self._ask_of_notes(text).about("answer", (0, len(self._document))).fitted("map_reduce", lost)
+
+    def _answer_from_best(self, notes: list[Entry]) -> Iterator[Ask]:
+        """Nothing is asked if no note holds up."""
+        found = [(Span(note.chunk_start or 0, note.chunk_end or 0), note.text or "") for note in notes]
+        if passage := best_passage(self._document, self.parts.prompt, found):
+            text, lost = clipped(passage.of(self._document).strip(), self._room_in(self.parts), self.window)
+            yield self.answer(replace(self.parts, document=text)).about("answer", passage).fitted("map_reduce", lost)
+
+    def _fit_the_answer(self, notes: list[Entry]) -> bool:
+        return self.window.fits(self._ask_of_notes(joined(notes)))
+
+    def _ask_of_chunk(self, chunk: str) -> Ask:
+        return self.note(self.prompts.for_chunk(self.parts, self.values, chunk))
+
+    def _ask_to_combine(self, notes: str) -> Ask:
+        return self.note(self.prompts.as_note(self.prompts.for_notes(self.parts, self.values, notes)))
+
+    def _ask_of_notes(self, notes: str) -> Ask:
+        return self.answer(self.prompts.for_notes(self.parts, self.values, notes))

@@ -1,0 +1,55 @@
+"""Reduces notes level by level, in the order of their text, until they fit."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from prefixflow.pipeline.errors import RowError
+from prefixflow.pipeline.fitting.chunks import head_end
+from prefixflow.pipeline.fitting.window import Window
+from prefixflow.pipeline.records import Entry
+from prefixflow.pipeline.tasks.task import Ask, Asks
+
+SEPARATOR = "\n\n"
+
+
+def joined(notes: Sequence[Entry]) -> str:
+    return SEPARATOR.join(filter(None, ((note.text or "").strip() for note in notes)))
+
+
+def reduce_notes(
+    notes: list[Entry], combine: Callable[[str], Ask], is_done: Callable[[list[Entry]], bool], window: Window
+) -> Generator[Asks, list[Entry], list[Entry]]:
+    """`combine` makes the request that turns some notes into one. Each level has fewer notes than the last."""
+    while len(notes) > 1 and not is_done(notes):
+        notes = yield partial(_level, notes, combine, window)
+    return notes
+
+
+def clipped(text: str, room: int, window: Window) -> tuple[str, int]:
+    """A note that fits `room`, and the tokens that it lost. Text can take more tokens than the model wrote it in."""
+    if (tokens := window.count(text)) <= room:
+        return text, 0
+    head = text[: head_end(window.chat.tokenizer, text, room)]
+    return head, tokens - window.count(head)
+
+
+def _level(notes: list[Entry], combine: Callable[[str], Ask], window: Window) -> Iterator[Ask]:
+    separator = window.count(SEPARATOR) + 2
+    room = window.room(combine(""))
+    if (longest := (room - separator) // 2) < 1:
+        raise RowError(
+            "too_long", f"the prompt that combines notes leaves no room for two in the window of {window.size:,}"
+        )
+
+    groups: list[list[Entry]] = []
+    left = 0
+    for note in notes:
+        text, lost = clipped((note.text or "").strip(), longest, window)
+        if (left := left - window.count(text) - separator) < 0:
+            groups.append([])
+            left = room - window.count(text)
+        groups[-1].append(replace(note, text=text, truncated_tokens=lost))
+    for group in groups:
+        request = combine(joined(group)).about("reduce", (group[0].chunk_start or 0, group[-1].chunk_end or 0))
+        yield replace(request, truncated_tokens=sum(note.truncated_tokens for note in group))

@@ -1,0 +1,30 @@
+"""The keys that say what to do with a document that does not fit. A job or a task may give them."""
+
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from prefixflow.pipeline.validation import Settings
+
+
+class FittingSettings(Settings):
+    long_documents: Literal["error", "truncate", "map_reduce", "retrieve"] = "error"
+    chunk_tokens: PositiveInt | None = None
+    """The largest chunk. By default as large as fits, or for `retrieve` 256."""
+    chunk_overlap: NonNegativeInt = 0
+    """Tokens that a chunk repeats of the one before, at most."""
+    reduce: Literal["all", "best"] = "all"
+    """`all` combines every note. `best` answers from the passage of the best supported one."""
+    map_prompt: str | None = None
+    """The template that follows each chunk. It may place the task's `prompt`."""
+    reduce_prompt: str | None = None
+    """The template that combines notes. It may place `notes` and the task's `prompt`."""
+    note_tokens: PositiveInt | None = None
+    """The longest note."""
+    retrieve_order: Literal["ends", "document"] = "ends"
+    embedder: str | None = None
+    """A sentence-transformers model that ranks chunks in place of BM25."""
+    truncate_keep: Literal["both", "head", "tail"] = "both"
+
+    def fitting_given(self) -> dict[str, Any]:
+        return self.model_dump(include=set(FittingSettings.model_fields), exclude_unset=True)
