@@ -17,8 +17,11 @@ def job_keys(workload: Workload) -> dict[str, Any]:
 
 def fingerprint(workload: Workload) -> Fingerprint:
     options, model = workload.options, workload.model
+    fitting = [(name, workload.job.fitting(name).model_dump(exclude_defaults=True)) for name in workload.job.tasks]
     parts = {
         **{f"the job's '{key}'": value for key, value in job_keys(workload).items()},
+        # The keys above leave out a task's default, even where it overrides the job's own setting.
+        "what a task does with long documents": [settings for settings in fitting if settings[1]],
         "a file that the job names": list(workload.files.digests.values()),
         "the input": workload.table.digest(workload.columns),
         "the model": model.version,
