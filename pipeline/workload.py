@@ -65,6 +65,7 @@ class Workload:
         for row in counting(self.rows(), "Measuring documents", "rows"):
             for task in self.tasks:
                 with suppress(RowError):  # Planning reports it.
+                    row.check()
                     yield from task.claims(row, self.window)
 
 

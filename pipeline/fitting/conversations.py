@@ -27,6 +27,10 @@ class Fitted(NamedTuple):
     def mark(self, answer: Ask) -> Ask:
         return answer.fitted(self.policy, self.dropped_tokens) if self.dropped_tokens else answer
 
+    def mark_note(self, note: Ask) -> Ask:
+        """The dropped tokens are counted once, with the answer."""
+        return note.fitted(self.policy) if self.dropped_tokens else note
+
 
 def fit_conversation(
     messages: Sequence[Message],
@@ -49,7 +53,9 @@ def fit_conversation(
         return Fitted(messages)
     system = list(messages[:1]) if messages and messages[0]["role"] == "system" else []
     starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    starts += [] if keep_last and starts else [len(messages)]
+    starts += [] if keep_last else [len(messages)]
+    if not starts:
+        return Fitted(messages)
 
     summary_tokens = max(1, min(_SUMMARY_TOKENS, window.size // 8))
     needed = reserved + (window.count(_HEADING) + summary_tokens + JOIN_TOKENS if policy == "summarize" else 0)
@@ -80,7 +86,8 @@ def _summarize(messages: Sequence[Message], tokens: int, window: Window) -> Gene
     decoding = Decoding(max_tokens=tokens)
 
     def ask(text: str, instruction: str) -> Ask:
-        return ask_for([{"role": "user", "content": f"{text}\n\n{instruction}"}], (), decoding, window.chat)
+        content = f"{window.chat.tokenizer.escape(text)}\n\n{instruction}"
+        return ask_for([{"role": "user", "content": content}], (), decoding, window.chat)
 
     def first_level() -> Iterator[Ask]:
         for span in window.chunks(transcript, window.require(window.room(ask("", _SUMMARIZE))), overlap=0):

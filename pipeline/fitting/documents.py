@@ -31,19 +31,25 @@ class DocumentFitter:
 
     def program(self) -> Program:
         strategy = self.settings.long_documents
-        if strategy == "map_reduce" and not self._fits():
+        if strategy == "map_reduce" and not self.fits():
             yield from self._map_reduce()
-        elif strategy == "retrieve" and not self._fits():
+        elif strategy == "retrieve" and not self.fits():
             yield self._retrieve
         # A document that is cut for one task is cut for all, so that it stays shared.
-        elif strategy == "truncate" and (not self._fits() or self.window.is_cut(self._key)):
+        elif strategy == "truncate" and (not self.fits() or self.window.is_cut(self._key)):
             yield self._truncate
         else:
             yield lambda: [self.answer(self.parts)]
 
-    def claims(self) -> Iterator[Claim]:
-        if self.settings.long_documents != "error" and not self._fits():
+    def claims(self, reserved: int | None = None) -> Iterator[Claim]:
+        """`reserved` is what earlier turns will be made to leave free, if they can be dropped."""
+        if self.settings.long_documents == "error" or self.fits():
+            return
+        if reserved is None:
             yield self._key, self._own_room()
+        elif self.window.count(self._document) > reserved - JOIN_TOKENS:
+            freed = max(0, reserved - JOIN_TOKENS - self._room_in_answer())
+            yield self._key, self._own_room() + freed
 
     @property
     def _document(self) -> str:
@@ -53,7 +59,7 @@ class DocumentFitter:
     def _key(self) -> bytes:
         return key_of(self.settings.long_documents, self._document)
 
-    def _fits(self) -> bool:
+    def fits(self) -> bool:
         whole, window = self.answer(self.parts), self.window
         if window.surely_fits(whole):
             return True
@@ -64,6 +70,9 @@ class DocumentFitter:
     def _own_room(self) -> int:
         if self.settings.long_documents == "map_reduce":
             return self.window.room(self._ask_of_chunk(""))
+        return self._room_in_answer()
+
+    def _room_in_answer(self) -> int:
         context = None if self.settings.long_documents == "retrieve" else self.parts.context
         return self._room_in(replace(self.parts, context=context))
 
@@ -130,7 +139,11 @@ class DocumentFitter:
         return self.note(self.prompts.for_chunk(self.parts, self.values, chunk))
 
     def _ask_to_combine(self, notes: str) -> Ask:
-        return self.note(self.prompts.as_note(self.prompts.for_notes(self.parts, self.values, notes)))
+        return self.note(self.prompts.as_note(self._with_notes(notes)))
 
     def _ask_of_notes(self, notes: str) -> Ask:
-        return self.answer(self.prompts.for_notes(self.parts, self.values, notes))
+        return self.answer(self._with_notes(notes))
+
+    def _with_notes(self, notes: str) -> Parts:
+        # A raw job's prompts are not escaped as a whole, and a note can copy a control token from its chunk.
+        return self.prompts.for_notes(self.parts, self.values, self.window.chat.tokenizer.escape(notes))

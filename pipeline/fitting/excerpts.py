@@ -45,11 +45,17 @@ def retrieve(text: str, query: str, room: int, usual_room: int, settings: Fittin
             break
         best.append(chunks[index])
 
-    in_order = _united(sorted(best))
+    # Together, chunks can take more than apart: neighbors keep the white space between them.
+    while count(excerpt := _arranged(text, best, settings.retrieve_order)) > room:
+        best.pop()
+    kept = sum(count(span.of(text)) for span in _united(sorted(best)))
+    return Excerpt(excerpt, max(0, count(text) - kept))
+
+
+def _arranged(text: str, best: list[Span], order: str) -> str:
     # Models attend least to the middle. The best chunk goes last, beside the question, and the next best first.
-    spans = in_order if settings.retrieve_order == "document" else best[1::2] + best[::2][::-1]
-    kept = sum(count(span.of(text)) for span in in_order)
-    return Excerpt(GAP.join(span.of(text).strip() for span in spans), max(0, count(text) - kept))
+    spans = _united(sorted(best)) if order == "document" else best[1::2] + best[::2][::-1]
+    return GAP.join(span.of(text).strip() for span in spans)
 
 
 def _united(spans: list[Span]) -> list[Span]:

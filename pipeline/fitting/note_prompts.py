@@ -9,8 +9,6 @@ from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.prompts.layout import Parts, paragraphs
 from prefixflow.pipeline.prompts.template import Template
 
-NOTE_VARIABLES = ("prompt", "notes")
-
 # The fixed words come before the task's prompt, so that all questions about a chunk share them.
 _MAP = {
     "all": "Using only the text above, respond briefly to this: {{ prompt }}",
@@ -24,7 +22,8 @@ class NotePrompts:
     def __init__(self, settings: FittingSettings, answer: Decoding, sampling: Mapping[str, Any], place: str) -> None:
         self._map = Template(settings.map_prompt or _MAP[settings.reduce], f"{place}.map_prompt")
         self._reduce = Template(settings.reduce_prompt or _REDUCE, f"{place}.reduce_prompt")
-        self.templates = [self._map, self._reduce]
+        self.templates = {self._map: ("prompt",), self._reduce: ("prompt", "notes")}
+        """Each, with the variables that it gets beside the row's."""
         self._settings = settings
         self._sampling = {name: value for name, value in sampling.items() if name not in ("stop", "max_tokens")}
         is_like_answer = settings.reduce == "all" and answer.labels is None and answer.json_schema is None
@@ -39,7 +38,7 @@ class NotePrompts:
         return self._decodings[window]
 
     def for_chunk(self, parts: Parts, values: Mapping[str, Any], chunk: str) -> Parts:
-        prompt = self._map.render({**values, "prompt": parts.prompt, "notes": ""})
+        prompt = self._map.render({**values, "prompt": parts.prompt})
         return self.as_note(replace(parts, document=chunk, prompt=prompt))
 
     def for_notes(self, parts: Parts, values: Mapping[str, Any], notes: str) -> Parts:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.fitting.chunks import head_end
 from prefixflow.pipeline.fitting.window import Window
 from prefixflow.pipeline.records import Entry
@@ -36,11 +35,8 @@ def clipped(text: str, room: int, window: Window) -> tuple[str, int]:
 
 def _level(notes: list[Entry], combine: Callable[[str], Ask], window: Window) -> Iterator[Ask]:
     separator = window.count(SEPARATOR) + 2
-    room = window.room(combine(""))
-    if (longest := (room - separator) // 2) < 1:
-        raise RowError(
-            "too_long", f"the prompt that combines notes leaves no room for two in the window of {window.size:,}"
-        )
+    room = window.require(window.room(combine("")))
+    longest = (room - separator) // 2  # Any two notes fit together, so the level is smaller than the last.
 
     groups: list[list[Entry]] = []
     left = 0

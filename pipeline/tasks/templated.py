@@ -8,9 +8,9 @@ from typing import Any
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.fitting.conversations import fit_conversation
 from prefixflow.pipeline.fitting.documents import DocumentFitter
-from prefixflow.pipeline.fitting.note_prompts import NOTE_VARIABLES, NotePrompts
+from prefixflow.pipeline.fitting.note_prompts import NotePrompts
 from prefixflow.pipeline.fitting.rankers import check_embedder
-from prefixflow.pipeline.fitting.window import Claim, Window
+from prefixflow.pipeline.fitting.window import JOIN_TOKENS, Claim, Window
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.options import Options
@@ -62,7 +62,7 @@ class TemplatedTask:
             for variable in template.names
             if variable not in self._variables
             and (variable != "date" or variable in table.names)
-            and (variable not in NOTE_VARIABLES or template in templates)
+            and variable not in self._notes.templates.get(template, ())
         ]
         whole = [table.require(column, key) for key in ("document", "messages") if (column := getattr(job, key))]
         self.columns = self._template_columns + whole
@@ -72,30 +72,40 @@ class TemplatedTask:
 
     def program(self, row: Row, window: Window) -> Program:
         fitter = self._fitter(row, window)
-        if self._job.long_conversations != "error":
+        if self._job.long_conversations != "error" and not fitter.fits():
             fitter = yield from self._fit_earlier_turns(fitter)
         yield from fitter.program()
 
     def claims(self, row: Row, window: Window) -> Iterable[Claim]:
-        return self._fitter(row, window).claims()
+        fitter = self._fitter(row, window)
+        return fitter.claims(None if self._job.long_conversations == "error" else self._reserved(fitter))
+
+    def _cuttable(self, parts: Parts) -> dict[str, str]:
+        names = {"error": (), "retrieve": ("document", "context")}.get(self._fitting.long_documents, ("document",))
+        return {name: text for name in names if (text := getattr(parts, name))}
+
+    def _reserved(self, fitter: DocumentFitter) -> int:
+        """A document or context that can be cut keeps up to half of the window, and the turns get the rest."""
+        window, texts = fitter.window, self._cuttable(fitter.parts).values()
+        return min(sum(window.count(text) + JOIN_TOKENS for text in texts), window.size // 2)
 
     def _fit_earlier_turns(self, fitter: DocumentFitter) -> Generator[Asks, list[Entry], DocumentFitter]:
-        """A document or context that can be cut keeps up to half of the window, and the turns get the rest."""
-        parts, window, strategy = fitter.parts, fitter.window, self._fitting.long_documents
-        cuttable = {"error": (), "retrieve": ("document", "context")}.get(strategy, ("document",))
-        texts = {name: text for name in cuttable if (text := getattr(parts, name))}
-        reserved = min(sum(map(window.count, texts.values())), window.size // 2)
-        without: dict[str, Any] = dict.fromkeys(texts, "")
+        parts, window = fitter.parts, fitter.window
+        without: dict[str, Any] = dict.fromkeys(self._cuttable(parts), "")
         fitted = yield from fit_conversation(
             parts.earlier,
             lambda turns: fitter.answer(replace(parts, earlier=turns, **without)),
             self._job.long_conversations,
             window,
             keep_last=False,
-            reserved=reserved,
+            reserved=self._reserved(fitter),
         )
-        parts = replace(parts, earlier=fitted.messages)
-        return replace(fitter, parts=parts, answer=lambda parts: fitted.mark(fitter.answer(parts)))
+        return replace(
+            fitter,
+            parts=replace(parts, earlier=fitted.messages),
+            answer=lambda parts: fitted.mark(fitter.answer(parts)),
+            note=lambda parts: fitted.mark_note(fitter.note(parts)),
+        )
 
     def _fitter(self, row: Row, window: Window) -> DocumentFitter:
         job, chat = self._job, window.chat
@@ -112,12 +122,14 @@ class TemplatedTask:
             context=self._context,
             guide=self._guide,
             examples=self._examples,
-            document=safe(row.text(job.document)) if job.document else None,
-            earlier=safe(check_messages(row.nested(job.messages), job.messages)) if job.messages else (),
+            document=row.text(job.document) if job.document else None,
+            earlier=check_messages(row.nested(job.messages), job.messages) if job.messages else (),
             prompt=self._prompt.render(values),
         )
 
         def ask(decoding: Decoding, parts: Parts) -> Ask:
+            # Only now, so that a text is cut, and its spans are counted, as the row has it.
+            parts = replace(parts, document=safe(parts.document), earlier=safe(list(parts.earlier)))
             return ask_for(lay_out(parts, job.chosen_layout), self._tools, decoding, chat)
 
         answer, note = partial(ask, self._kind.decoding), partial(ask, self._notes.decoding(window.size))
