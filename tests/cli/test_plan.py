@@ -25,3 +25,12 @@ def test_show_prints_the_prompt_line_for_line(prefixflow, request_table, tiny_mo
 
 def test_a_row_past_the_end_exits_2(prefixflow, request_table, tiny_model):
     assert prefixflow("plan", request_table("One."), "--model", tiny_model, "--show", 1).status == 2
+
+
+def test_rows_that_overflow_are_listed_with_what_will_happen(prefixflow, tmp_path, tiny_model):
+    job = {"input": "rows.jsonl", "document": "text", "long_documents": "map_reduce", "tasks": {"a": "?"}}
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"text": "word " * 600}))
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    status, out, _ = prefixflow("plan", "job.yaml", "--model", tiny_model)
+    assert status == 0
+    assert all(part in out for part in ("do not fit", "map_reduce", "Later rounds"))
