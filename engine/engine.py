@@ -64,6 +64,8 @@ class Engine:
     ) -> None:
         self._device = choose_device(device) if isinstance(model, str | Path) else model.device
         check_attention(attention, self._device)
+        if not isinstance(kv_memory, int | None):
+            raise EngineError(f"kv_memory is a whole number of bytes, not {kv_memory!r}")
         if isinstance(model, str | Path):
             model = load_model(model, revision, self._device, choose_dtype(dtype, self._device))
         model.eval()

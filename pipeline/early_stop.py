@@ -1,6 +1,6 @@
 """Stops a run in which nothing works, before it wastes the night."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from prefixflow.pipeline.errors import RunError
@@ -14,20 +14,21 @@ _PATIENCE = 200
 class EarlyStop:
     def __init__(self, options: Options, rows: int) -> None:
         self._options, self._rows = options, rows
-        self._first_errors: dict[int, Entry] | None = {}
-        """By row. None once a request has succeeded."""
+        self._first_errors: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
+        """By task and row. One task that always fails is enough to fail every row."""
+        self._working: set[str] = set()
 
     def check(self, entries: Iterable[Entry]) -> None:
         """Takes a stored shard's entries. Raises `RunError`."""
-        if self._first_errors is None:
-            return
         for entry in entries:
             if not entry.error_code:
-                self._first_errors = None
-                return
-            if entry.prompt_tokens:  # A request refused before running wastes no time.
-                self._first_errors.setdefault(entry.row, entry)
-        failed = list(self._first_errors.values())
+                self._working.add(entry.task)
+            elif entry.prompt_tokens and entry.task not in self._working:  # A refused request wastes no time.
+                self._first_errors[entry.task].setdefault(entry.row, entry)
+        for task in self._first_errors.keys() - self._working:
+            self._judge(list(self._first_errors[task].values()))
+
+    def _judge(self, failed: list[Entry]) -> None:
         if _PATIENCE <= len(failed) < self._rows and not self._options.tolerates(len(failed), self._rows):
             [(code, rows)] = Counter(entry.error_code for entry in failed).most_common(1)
             example = next(entry.error for entry in failed if entry.error_code == code)

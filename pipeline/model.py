@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 from prefixflow.engine.errors import EngineError
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.options import Options
+from prefixflow.pipeline.validation import user_path
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -35,7 +36,7 @@ class ModelInfo:
     @classmethod
     def inspect(cls, name: str, revision: str | None, folder: Path, options: Options) -> Self:
         """`folder` is what a path in `name` is relative to. Raises `JobError`."""
-        path = folder / Path(name).expanduser()
+        path = folder / user_path(name)
         if path.is_dir():
             name = str(path.resolve())
         elif name.startswith((".", "/", "~")) or name.count("/") > 1:

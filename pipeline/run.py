@@ -1,6 +1,7 @@
 """A run: plan a round, answer its shards, write the results. Resuming is skipping what is stored."""
 
 import datetime
+import logging
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
@@ -21,8 +22,11 @@ from prefixflow.pipeline.store.durable import read_json, write_json
 from prefixflow.pipeline.store.fingerprint import fingerprint, short_name
 from prefixflow.pipeline.store.folder import RunFolder, now
 from prefixflow.pipeline.store.rounds import Round
+from prefixflow.pipeline.validation import user_path
 from prefixflow.pipeline.worker import Worker
 from prefixflow.pipeline.workload import Workload
+
+logger = logging.getLogger(__name__)
 
 
 def run_job(job: Job | str | Path, output: str | Path | None = None, **options: Any) -> RunResult:
@@ -56,7 +60,7 @@ class Run:
         self._workload = workload = Workload(job, options)
         self._fingerprint = fingerprint(workload)
         self.name = workload.job.name
-        self.folder = options.output or Path("runs", f"{self.name}-{short_name(self._fingerprint)}")
+        self.folder = user_path(options.output or Path("runs", f"{self.name}-{short_name(self._fingerprint)}"))
         self._store = RunFolder(self.folder)
         self._check_folder()
         self._rounds: list[Round] = []
@@ -72,7 +76,10 @@ class Run:
             self._store.unlock()
             raise
         self.run_id: str = self._manifest["run_id"]
-        self._workload.chat.date = datetime.date.fromisoformat(self._manifest["date"])
+        workload, date = self._workload, datetime.date.fromisoformat(self._manifest["date"])
+        if date != workload.chat.date and (workload.chat.uses_date or any(task.uses_date for task in workload.tasks)):
+            logger.warning("This run's prompts have the date %s. For another day's answers, pass --date.", date)
+        workload.chat.date = date
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,6 +1,8 @@
 """The base of everything that a user fills in, and its errors in a user's words."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -27,6 +29,11 @@ class Settings(BaseModel):
                 hint = suggestion(str(key), known) or f" The keys here are: {', '.join(known)}."
                 raise ValueError(f"unknown key '{key}'.{hint}")
         return data
+
+
+def user_path(name: str | Path) -> Path:
+    """With `~` expanded. A name such as `~$data.parquet`, which is nobody's home, stays as it is."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def explain(error: ValidationError) -> str:

@@ -26,6 +26,8 @@ from prefixflow.pipeline.tasks.templated import TemplatedTask
 
 class Workload:
     def __init__(self, job: Job | str | Path, options: Options) -> None:
+        if not isinstance(job, Job | str | Path):
+            raise JobError(f"expected a Job or a path, not a {type(job).__name__}: a table goes in Job(input=...)")
         self.job = job = job if isinstance(job, Job) else Job.from_file(job)
         self.options = options
         if options.input is None and job.input is None:

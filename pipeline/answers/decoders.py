@@ -17,6 +17,7 @@ from prefixflow.engine.errors import RequestError
 from prefixflow.pipeline.answers.decoding import Decoding, load_decoding
 from prefixflow.pipeline.answers.grammar import Grammars
 from prefixflow.pipeline.answers.schema import Schema
+from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.prompts.template import to_json
 from prefixflow.pipeline.prompts.tokenizer import Tokenizer
 
@@ -71,6 +72,8 @@ class Decoders:
     def _build(self, stored: str) -> Decoder:
         decoding = load_decoding(stored)
         if decoding.label_tokens:
+            if not self._end_tokens:
+                raise JobError("a label is scored with the token that ends it, but the model names no end token")
             return (LabelScores if decoding.scores else LabelSearch)(LabelTrie(decoding.label_tokens, self._end_tokens))
         sampling = _sampling(decoding)
         if decoding.json_schema is None:

@@ -1,6 +1,7 @@
 """Labels: checking a set of them, and finding their tokens after a prompt."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from enum import Enum
 from functools import lru_cache
 from typing import Any
 
@@ -15,24 +16,39 @@ Labels = dict[str, str | None]
 
 
 def label_text(value: Any) -> str:
-    """A number or a boolean as the label that spells it."""
+    """A number, a boolean or an enum's member as the label that spells it."""
+    value = value.value if isinstance(value, Enum) else value
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def as_label(value: Any, labels: Collection[str]) -> str:
+    """The label that a cell means: a table may hold the label `1` as 1.0, and `True` as a boolean."""
+    if (text := label_text(value)) in labels or not isinstance(value, int | float):
+        return text
+    spellings = {text, str(int(value))} if isinstance(value, float) and value.is_integer() else {text}
+    return next((label for label in labels if label.lower() in spellings), text)
 
 
 def check_labels(given: Any) -> Labels:
     """From a list of labels or of `{label: description}`, or one such mapping. Raises `ValueError`."""
     if not isinstance(given, Mapping | list | tuple) or not given:
         raise ValueError("expected a list of labels, or label: description pairs")
-    items = [given] if isinstance(given, Mapping) else given
     labels: Labels = {}
-    for item in items:
-        for value, description in item.items() if isinstance(item, Mapping) else [(item, None)]:
-            if not isinstance(value, str | int | float) or not (label := label_text(value)).strip():
+    for item in [given] if isinstance(given, Mapping) else given:
+        for value, description in _pairs(item):
+            if not isinstance(value, str | int | float | Enum) or not (label := label_text(value)).strip():
                 raise ValueError(f"a label must be text that is not empty, but one is {value!r}")
             if label in labels:
                 raise ValueError(f"the label '{label}' is repeated")
             labels[label] = None if description is None else str(description)
     return labels
+
+
+def _pairs(item: Any) -> Iterable[tuple[Any, Any]]:
+    if not isinstance(item, Mapping):
+        return [(item, None)]
+    is_record = item.keys() == {"label", "description"}
+    return [(item["label"], item["description"])] if is_record else item.items()
 
 
 class LabelFitter:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 from urllib.parse import unquote
 
@@ -46,8 +47,10 @@ class Schema:
                     raise ValueError(f"'{keyword}' is not a JSON Schema keyword, so nothing would enforce it.{hint}")
             if not part.get("$ref", "#").startswith("#"):
                 raise ValueError(f"the $ref {part['$ref']} is outside the schema; copy it into $defs")
+            _check_required(part)
+        exact = jsonschema.validators.extend(kind, {"multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
         # An empty registry fetches nothing.
-        self._validator = kind(schema, registry=referencing.Registry())
+        self._validator = exact(schema, registry=referencing.Registry())
 
     def fault(self, text: str) -> str | None:
         """What is wrong with a JSON text, as the end of a sentence. None if it is valid."""
@@ -59,6 +62,20 @@ class Schema:
             return f"is not JSON: {error}"
         broken = jsonschema.exceptions.best_match(self._validator.iter_errors(value))
         return f"breaks the schema at {broken.json_path}: {broken.message}" if broken else None
+
+
+def _check_required(part: JsonSchema) -> None:
+    """JSON Schema lets `required` name an unlisted key, but one that is nearly a listed key is a slip."""
+    listed = part.get("properties", {})
+    for name in part["required"] if isinstance(part.get("required"), list) else ():
+        if name not in listed and (hint := suggestion(name, listed.keys() - set(part["required"]))):
+            raise ValueError(f"'required' names '{name}', which is not among the properties.{hint}")
+
+
+def _multiple_of(_: object, step: float, value: object, __: object) -> Iterator[jsonschema.ValidationError]:
+    """In decimal, as the numbers are written: in binary, 19.99 is no multiple of 0.01."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and Fraction(str(value)) % Fraction(str(step)):
+        yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
 
 
 def subschemas(schema: Any) -> Iterator[JsonSchema]:

@@ -10,6 +10,7 @@ from prefixflow.pipeline.errors import JobError, RowError
 from prefixflow.pipeline.job.yaml_file import parse_yaml
 from prefixflow.pipeline.tables.rows import read_rows
 from prefixflow.pipeline.tables.table import Table
+from prefixflow.pipeline.validation import user_path
 
 
 class JobFiles:
@@ -20,7 +21,7 @@ class JobFiles:
         self.digests: dict[Path, str] = {}
 
     def text(self, name: str, key: str) -> str:
-        path = self._folder / Path(name).expanduser()
+        path = self._folder / user_path(name)
         try:
             text = path.read_text(encoding="utf-8-sig")
         except OSError as error:
@@ -32,7 +33,7 @@ class JobFiles:
 
     def texts(self, name: str, key: str) -> str:
         """A file, or a folder's .txt and .md files, each under its path."""
-        folder = self._folder / Path(name).expanduser()
+        folder = self._folder / user_path(name)
         if not folder.is_dir():
             return self.text(name, key)
         inside = sorted(

@@ -1,9 +1,11 @@
 """A job: the keys of a job file, and the same in Python."""
 
 import json
+from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -44,6 +46,15 @@ def _new_names(keep: Any) -> Any:
 PathText = Annotated[str, BeforeValidator(_path_as_text)]
 
 
+def _label_list(value: Any) -> Any:
+    """An enum, a set, a series or an array as a list, in an order that does not change from run to run."""
+    if isinstance(value, Set):
+        return sorted(value, key=str)
+    if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
+        return [label.item() if isinstance(label, np.generic) else label for label in value]
+    return _path_as_text(value)
+
+
 def _schema_of(value: Any) -> Any:
     is_class = isinstance(value, type) and issubclass(value, BaseModel)
     return value.model_json_schema() if is_class else _path_as_text(value)
@@ -77,7 +88,7 @@ class Task(SamplingSettings, FittingSettings):
     """Worked examples, the same for every row: a list, or a table with the columns `user` and `assistant`."""
     examples_per_label: PositiveInt | None = None
     """Show only this many examples of each label."""
-    labels: Annotated[Any, BeforeValidator(_path_as_text)] = None
+    labels: Annotated[Any, BeforeValidator(_label_list)] = None
     """Makes it a classification: a list, `label: description` pairs, or a file."""
     scores: bool = False
     """Score every label, not only find the best."""

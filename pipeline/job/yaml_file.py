@@ -53,7 +53,12 @@ def _keep_text(node: yaml.Node, place: Place, seen: set[int]) -> None:
     if isinstance(node, yaml.ScalarNode):
         kind = node.tag.removeprefix(_TAG)
         is_word = kind == "bool" and node.value.lower() not in ("true", "false")
-        if is_word or kind in ("timestamp", "value") or (kind in ("bool", "int", "float") and _holds_text(place)):
+        if (
+            (kind == "null" and _names_null(place))
+            or is_word
+            or kind in ("timestamp", "value")
+            or (kind in ("bool", "int", "float") and _holds_text(place))
+        ):
             node.tag = _TAG + "str"
     elif isinstance(node, yaml.SequenceNode):
         for item in node.value:
@@ -79,5 +84,13 @@ def _holds_text(place: Place) -> bool:
         case ("tasks", _, "examples", key) | ("tasks", _, key) | (key,):
             return key in _TEXT_KEYS
         case ("tasks", _, "labels", *_) | ("keep", *_):
+            return True
+    return False
+
+
+def _names_null(place: Place) -> bool:
+    """A schema's `type: null` is the word. An empty `labels:` or `schema:` must be refused, not taken for absent."""
+    match place:
+        case ("tasks", _, "labels" | "schema") | ("tasks", _, "schema", *_, "type"):
             return True
     return False

@@ -1,11 +1,13 @@
 """Users' Jinja templates: sandboxed, with undefined names an error and a null never printed."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import jinja2
 import jinja2.meta
+from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from prefixflow.pipeline.errors import JobError, RowError
@@ -64,7 +66,10 @@ class _Environment(ImmutableSandboxedEnvironment):
 _ENVIRONMENT = _Environment(undefined=jinja2.StrictUndefined, finalize=_printable, keep_trailing_newline=True)
 _ENVIRONMENT.filters["tojson"] = to_json  # Jinja's own escapes for HTML.
 _ENVIRONMENT.tests["none"] = lambda value: value is None or isinstance(value, _Null)
-del _ENVIRONMENT.globals["lipsum"]
+_FUNCTIONS = {name: function for name, function in _ENVIRONMENT.globals.items() if name != "lipsum"}
+"""Given only to a template that calls them, since a column may be named `range` or `namespace`."""
+_ENVIRONMENT.globals.clear()
+_SINGLE_BRACES = re.compile(r"(?<!\{)\{\s*(\w+)\s*\}(?!\})")
 
 
 class Template:
@@ -72,10 +77,16 @@ class Template:
         """`place` is where the template stands in the job."""
         self.place = place
         try:
-            self._template = _ENVIRONMENT.from_string(source)
-            self.names = sorted(jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(source)))
+            self._syntax = _ENVIRONMENT.parse(source)
+            called = {call.node.name for call in self._syntax.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
+            functions = {name: _FUNCTIONS[name] for name in called & _FUNCTIONS.keys()}
+            self._template = _ENVIRONMENT.from_string(source, functions)
+            self.names = sorted(jinja2.meta.find_undeclared_variables(self._syntax) - functions.keys())
         except jinja2.TemplateSyntaxError as error:
             raise JobError(f"{place}, line {error.lineno} of the template: {error.message}") from None
+        if any(node.name == "self" for node in self._syntax.find_all(nodes.Name)):
+            raise JobError(f"{place}: Jinja keeps the name 'self' for itself; rename that column")
+        self.in_single_braces: list[str] = _SINGLE_BRACES.findall(source)
         self._fixed: str | None = None
 
     def render(self, values: Mapping[str, Any]) -> str:

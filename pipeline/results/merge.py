@@ -1,6 +1,7 @@
 """Writes `results.parquet` and `ledger.parquet` from the stored rounds, a batch of rows at a time."""
 
 import heapq
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby, islice
@@ -23,6 +24,8 @@ from prefixflow.pipeline.store.folder import RunFolder
 from prefixflow.pipeline.store.rounds import Round
 from prefixflow.pipeline.tables.rows import read_rows
 from prefixflow.pipeline.workload import Workload
+
+logger = logging.getLogger(__name__)
 
 _ROW_GROUP_BYTES = 32 << 20
 
@@ -51,6 +54,10 @@ class Merge:
                 kept = {name: batch[column] for name, column in self._workload.kept.items()}
                 results.add([self._result(entries) for entries in rows], kept)
                 ledger.add([self._ledger_row(entry) for entries in rows for entry in entries], {})
+        for task, quality in self.quality.items():
+            if quality.unreachable_rows:
+                message = "task '%s': %d rows expect an answer that it cannot give, such as %s. They count as wrong."
+                logger.warning(message, task, quality.unreachable_rows, quality.unreachable_example)
 
     def _judge(self, batch: pa.RecordBatch, rows: list[list[Entry]]) -> None:
         for task in self._workload.tasks:

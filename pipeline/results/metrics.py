@@ -1,6 +1,7 @@
 """Quality against expected answers. A row that failed counts as wrong; one with nothing expected does not count."""
 
 import json
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -8,7 +9,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from prefixflow.pipeline.answers.decoding import Decoding
-from prefixflow.pipeline.answers.labels import label_text
+from prefixflow.pipeline.answers.labels import as_label, label_text
 from prefixflow.pipeline.answers.schema import JsonSchema, types_of
 from prefixflow.pipeline.prompts.messages import without_nulls
 from prefixflow.pipeline.prompts.template import to_json
@@ -29,16 +30,27 @@ class Quality:
     def __init__(self) -> None:
         self._metrics: dict[str, _Metric] = {}
         self._rows: Counter[str] = Counter()
+        self.unreachable_rows = 0
+        """Rows that expect what the task cannot answer. They count as wrong."""
+        self.unreachable_example = ""
 
     def add(self, decoding: Decoding, answer: str | None, expected: Any) -> None:
-        if expected is None:
+        if expected is None or (isinstance(expected, float) and math.isnan(expected)):
             return
-        is_json = decoding.json_schema is not None
-        kind = (
-            "labels" if decoding.labels else "label_lists" if decoding.is_label_list else "json" if is_json else "text"
-        )
-        if kind == "json":
-            expected = _expected_json(expected, decoding.json_schema or {})
+        kind, schema = "text", decoding.json_schema
+        if decoding.labels:
+            kind, expected = "labels", as_label(expected, decoding.labels)
+            self._note(expected, expected in decoding.labels)
+        elif schema and decoding.is_label_list:
+            labels, wanted = schema["items"]["enum"], _parsed(expected)
+            kind, expected = (
+                "label_lists",
+                {as_label(v, labels) for v in (wanted if isinstance(wanted, list) else [expected])},
+            )
+            self._note(sorted(expected), expected <= set(labels))
+        elif schema is not None:
+            kind, expected = "json", _expected_json(expected, schema)
+            self._note(expected, isinstance(expected, dict) or "object" not in types_of(schema))
         if kind not in self._metrics:
             self._metrics[kind] = _KINDS[kind]()
         self._metrics[kind].add(answer, expected)
@@ -49,6 +61,11 @@ class Quality:
         results = {k: {"rows": self._rows[k], **metric.result(self._rows[k])} for k, metric in self._metrics.items()}
         return results if len(results) > 1 else next(iter(results.values()), {"rows": 0})
 
+    def _note(self, expected: Any, is_reachable: bool) -> None:
+        if not is_reachable:
+            self.unreachable_rows += 1
+            self.unreachable_example = self.unreachable_example or to_json(expected)[:80]
+
 
 class _LabelLists:
     def __init__(self) -> None:
@@ -56,9 +73,7 @@ class _LabelLists:
         self._hits, self._mentions = Counter[str](), Counter[str]()
 
     def add(self, answer: str | None, expected: Any) -> None:
-        wanted = _parsed(expected)
-        wanted = wanted if isinstance(wanted, list) else [expected]
-        self._count(None if answer is None else set(json.loads(answer)), set(map(label_text, wanted)))
+        self._count(None if answer is None else set(json.loads(answer)), expected)
 
     def result(self, rows: int) -> dict[str, Any]:
         """The macro average is over the labels that were expected or given."""
@@ -77,10 +92,9 @@ class _Labels(_LabelLists):
         self._confusions: Counter[tuple[str, str | None]] = Counter()
 
     def add(self, answer: str | None, expected: Any) -> None:
-        wanted = label_text(expected)
-        self._count(None if answer is None else {answer}, {wanted})
-        if answer != wanted:
-            self._confusions[wanted, answer] += 1
+        self._count(None if answer is None else {answer}, {expected})
+        if answer != expected:
+            self._confusions[expected, answer] += 1
 
     def result(self, rows: int) -> dict[str, Any]:
         commonest = self._confusions.most_common(_CONFUSIONS)

@@ -15,6 +15,7 @@ from prefixflow.pipeline.errors import JobError, suggestion
 from prefixflow.pipeline.tables.arrow import MemorySource, ParquetSource, python_values
 from prefixflow.pipeline.tables.json_lines import JsonLinesSource, json_array
 from prefixflow.pipeline.tables.source import FAULT, LINE, Source
+from prefixflow.pipeline.validation import user_path
 
 FILE = "\0file"
 _READERS: dict[str, Callable[[Path], Source]] = {
@@ -95,7 +96,7 @@ def _find_files(names: Sequence[Any], folder: Path) -> list[Path]:
     for name in names:
         if not isinstance(name, str | Path):
             raise JobError(f"expected the paths of tables, but one item is a {type(name).__name__}")
-        path = folder / Path(name).expanduser()
+        path = folder / user_path(name)
         if path.is_file():
             if path.suffix.lower() not in _READERS:
                 raise JobError(f"cannot read {path}; the known endings are {', '.join(_READERS)}")
@@ -106,9 +107,12 @@ def _find_files(names: Sequence[Any], folder: Path) -> list[Path]:
             inside = [file.relative_to(path) for file in path.rglob("*")]
             matches = [path / file for file in inside if not any(part[0] in "._" for part in file.parts)]
         else:
-            pattern = str(Path(name).expanduser())
+            pattern = str(user_path(name))
             matches = [folder / file for file in glob.glob(pattern, root_dir=folder, recursive=True)]  # noqa: PTH207
         tables = sorted(file for file in matches if file.suffix.lower() in _READERS and file.is_file())
+        # A folder or a glob may take in the job's own runs, which are input only if it names their files.
+        runs = {up for up in {up for file in tables for up in file.parents} - {path, *path.parents} if _is_run(up)}
+        tables = [file for file in tables if runs.isdisjoint(file.parents) or path.name == file.name]
         if not tables:
             raise JobError(
                 f"cannot read the table: {path} " + ("holds no table" if matches or path.exists() else "does not exist")
@@ -117,6 +121,10 @@ def _find_files(names: Sequence[Any], folder: Path) -> list[Path]:
     if not found:
         raise JobError("the list of tables is empty")
     return list(dict.fromkeys(found))
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / "run.json").exists() and (folder / "work").is_dir()
 
 
 def to_arrow(given: Any) -> pa.Table:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import chain, repeat
 from typing import Any
 
-from prefixflow.pipeline.answers.labels import Labels, label_text
+from prefixflow.pipeline.answers.labels import Labels, as_label
 from prefixflow.pipeline.answers.schema import JsonSchema, Schema, resolve, types_of
 from prefixflow.pipeline.errors import JobError, suggestion
 from prefixflow.pipeline.job.files import JobFiles
@@ -45,7 +45,7 @@ def _speller(kind: Kind) -> Callable[[Any], str]:
     labels, decoding = kind.labels or {}, kind.decoding
 
     def label(value: Any) -> str:
-        if (text := label_text(value)) not in labels:
+        if (text := as_label(value, labels)) not in labels:
             raise ValueError(f"'{text}' is not one of the labels.{suggestion(text, labels)}")
         return text
 
@@ -61,6 +61,8 @@ def _speller(kind: Kind) -> Callable[[Any], str]:
     root, schema = decoding.json_schema, Schema(decoding.json_schema)
 
     def json_text(value: Any) -> str:
+        if isinstance(value, str) and schema.fault(value) and not schema.fault(to_json(value)):
+            return to_json(value)
         text = value if isinstance(value, str) else to_json(value)
         if (fault := schema.fault(text)) and isinstance(value, str):
             raise ValueError(f"its answer {fault}")

@@ -50,6 +50,8 @@ def kind_of(name: str, task: Task, sampling: Mapping[str, Any], files: JobFiles)
         return Kind(Decoding(**sampling), TextOutput(name, "finish_reason"))
     place = f"tasks.{name}.{'schema' if task.labels is None else 'labels'}"
     try:
+        if "" in (task.labels, task.json_schema):
+            raise ValueError("it is empty; fill it in, or leave the key out for free text")
         if task.labels is None:
             schema = files.data(task.json_schema, place) if isinstance(task.json_schema, str) else task.json_schema
             return _extraction(name, schema, sampling)

@@ -1,6 +1,7 @@
 """The one task of a request table, whose rows are finished prompts."""
 
 import json
+import logging
 from collections.abc import Iterable
 from functools import lru_cache, partial
 
@@ -23,11 +24,20 @@ from prefixflow.pipeline.tasks.outputs import TextOutput
 from prefixflow.pipeline.tasks.task import Program, ask_for
 from prefixflow.pipeline.validation import explain
 
+logger = logging.getLogger(__name__)
+
+_NOT_READ = {
+    "system": "Put the system turn in 'messages', or use a job file.",
+    "response_format": "Give the JSON Schema in a column named 'schema'.",
+    **dict.fromkeys(("max_new_tokens", "max_completion_tokens"), "The limit's column is 'max_tokens'."),
+}
+"""Other tools' names, which a user may take to have an effect."""
 _COLUMNS: tuple[str, ...] = ("prompt", "messages", "tools", "labels", "schema")
 
 
 class RequestTableTask:
     name = "output"
+    uses_date = False
 
     def __init__(self, job: Job, options: Options, table: Table) -> None:
         names = table.names
@@ -38,7 +48,9 @@ class RequestTableTask:
         self.columns = [name for name in _COLUMNS if name in names] + self._settings
         self.output = TextOutput(self.name, "finish_reason", *(["probability"] if "labels" in names else []))
         self.expected = "expected" if "expected" in names else None
-        self._has_structs = pa.types.is_struct(table.schema_of(["schema"]).field(0).type)
+        self._structs = {f.name for f in table.schema_of(["labels", "schema"]) if pa.types.is_struct(f.type)}
+        for name in _NOT_READ.keys() & names:
+            logger.warning("The column '%s' is not read. %s", name, _NOT_READ[name])
         self._tools = canonical_tools(job.tools)
         self._long_conversations = job.long_conversations
         self._defaults = job.given()
@@ -57,8 +69,8 @@ class RequestTableTask:
 
     def decoding(self, row: Row) -> Decoding:
         own = {name: row[name] for name in self._settings if row[name] is not None}
-        schema = without_nulls(row["schema"]) if self._has_structs else row.nested("schema")
-        given = [self._defaults | own | self._overrides, row.nested("labels"), schema]
+        kinds = [without_nulls(row[n]) if n in self._structs else row.nested(n) for n in ("labels", "schema")]
+        given = [self._defaults | own | self._overrides, *kinds]
         decoding = _decoding(json.dumps(given, default=str))
         if isinstance(decoding, RowError):
             raise RowError(decoding.code, str(decoding))

@@ -74,6 +74,9 @@ class RowTask(Protocol):
     def output(self) -> Output: ...
 
     @property
+    def uses_date(self) -> bool: ...
+
+    @property
     def expected(self) -> str | None:
         """The column of right answers."""
 

@@ -1,11 +1,13 @@
 """A task of a job file: the job's parts and the task's own, filled in from a row."""
 
+import logging
 from collections.abc import Generator, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from prefixflow.pipeline.answers.decoding import Decoding
+from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.fitting.conversations import fit_conversation
 from prefixflow.pipeline.fitting.documents import DocumentFitter
 from prefixflow.pipeline.fitting.note_prompts import NotePrompts
@@ -24,6 +26,8 @@ from prefixflow.pipeline.tasks.examples import examples_of
 from prefixflow.pipeline.tasks.kinds import kind_of
 from prefixflow.pipeline.tasks.outputs import LookupOutput
 from prefixflow.pipeline.tasks.task import Ask, Asks, Program, ask_for
+
+logger = logging.getLogger(__name__)
 
 
 class TemplatedTask:
@@ -49,9 +53,10 @@ class TemplatedTask:
         templates = list(filter(None, (self._system, self._prompt)))
         # A system turn that places one task's labels is also the other tasks' system turn.
         self._variables: dict[str, object] = {
-            "labels" if other.labels is not None else "schema": ""
+            variable: ""
             for other in job.tasks.values()
-            if other.labels is not None or other.json_schema is not None
+            for variable, value in (("labels", other.labels), ("schema", other.json_schema))
+            if value is not None and variable not in self._prompt.names and variable not in table.names
         }
         self._variables |= filter(None, [kind.variable])
         is_placed = kind.variable and any(kind.variable[0] in template.names for template in templates)
@@ -66,6 +71,8 @@ class TemplatedTask:
         ]
         whole = [table.require(column, key) for key in ("document", "messages") if (column := getattr(job, key))]
         self.columns = self._template_columns + whole
+        self.uses_date = "date" not in table.names and any("date" in template.names for template in templates)
+        self._check_intent(templates, table)
 
     def decoding(self, row: Row) -> Decoding:
         return self._kind.decoding
@@ -79,6 +86,27 @@ class TemplatedTask:
     def claims(self, row: Row, window: Window) -> Iterable[Claim]:
         fitter = self._fitter(row, window)
         return fitter.claims(None if self._job.long_conversations == "error" else self._reserved(fitter))
+
+    def _check_intent(self, templates: list[Template], table: Table) -> None:
+        """Jobs that would run, but can hardly be what their author meant."""
+        for template in templates:
+            for name in (
+                name for name in template.in_single_braces if name in table.names and name not in self.columns
+            ):
+                message = (
+                    f"{template.place} has {{{name}}}, which stays as it is. For the column, write {{{{ {name} }}}}."
+                )
+                if not self.columns:
+                    raise JobError(message)
+                logger.warning("%s", message)
+        if not self.columns and table.names:
+            logger.warning("Task '%s' reads no column, so every row gets the same prompt.", self.name)
+        variable, shares_document = self._kind.variable, self._job.document and len(self._job.tasks) > 1
+        if variable and shares_document and self._system and variable[0] in self._system.names:
+            logger.warning(
+                "The system turn places the %s of task '%s', so that task cannot share the document with the others.",
+                *(variable[0], self.name),
+            )
 
     def _cuttable(self, parts: Parts) -> dict[str, str]:
         names = {"error": (), "retrieve": ("document", "context")}.get(self._fitting.long_documents, ("document",))

@@ -1,0 +1,158 @@
+"""Jobs and tables that are nearly right: each gives what its author meant, or says why not."""
+
+import enum
+import json
+import logging
+
+import numpy as np
+import polars as pl
+import pytest
+
+from prefixflow.pipeline import Job, JobError, RunError, plan_job, run_job
+from prefixflow.pipeline.answers.schema import Schema
+
+ROWS = pl.DataFrame({"text": ["one", "two"]})
+
+
+class Topic(enum.Enum):
+    BILL = "bill"
+    BUG = "bug"
+
+
+@pytest.fixture
+def job(tiny_model):
+    return lambda table=ROWS, **keys: Job(model=tiny_model, input=table, **keys)
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("prefixflow"), "propagate", True)
+    return lambda: caplog.text
+
+
+def test_a_row_never_gets_the_labels_that_parquet_pads_its_struct_with(job, run):
+    labels = [{"a": "?", "b": "?"}, {"the longest of labels": "?", "another long label": "?"}]
+    answers = run(job(pl.DataFrame({"prompt": ["x", "y"], "labels": labels}))).results["output"]
+    assert all(answer in own for answer, own in zip(answers, labels, strict=True))
+
+
+def test_a_column_may_be_named_like_a_jinja_function(job, show):
+    table = pl.DataFrame({"namespace": ["kube"], "range": ["5-7"]})
+    assert "kube 5-7<" in show(job(table, tasks={"a": "{{ namespace }} {{ range }}"}))["text"]
+    assert "01one<" in show(job(tasks={"a": "{% for i in range(2) %}{{ i }}{% endfor %}{{ text }}"}))["text"]
+    with pytest.raises(JobError, match="'self'"):
+        plan_job(job(pl.DataFrame({"self": ["x"]}), tasks={"a": "{{ self }}"}))
+
+
+def test_another_tasks_schema_does_not_hide_a_column(job, show):
+    tasks = {"a": "DB: {{ schema }}", "b": {"prompt": "{{ text }}", "schema": {"type": "integer"}}}
+    assert "DB: public<" in show(job(ROWS.with_columns(schema=pl.lit("public")), tasks=tasks))["text"]
+
+
+def test_single_braces_around_a_column_are_refused(job):
+    with pytest.raises(JobError, match=r"write \{\{ text \}\}"):
+        plan_job(job(tasks={"a": "Classify: {text}"}))
+
+
+@pytest.mark.parametrize(
+    ("table", "keys", "warning"),
+    [
+        (ROWS, {"tasks": {"a": "Say hello."}}, "reads no column"),
+        (pl.DataFrame({"prompt": ["x"], "system": ["y"]}), {}, "'system' is not read"),
+        (
+            ROWS,
+            {"document": "text", "system": "{{ labels }}", "tasks": {"a": "?", "b": {"prompt": "?", "labels": ["x"]}}},
+            "cannot share the document",
+        ),
+    ],
+)
+def test_a_job_that_can_hardly_be_meant_gets_a_warning(job, warnings, table, keys, warning):
+    plan_job(job(table, **keys))
+    assert warning in warnings()
+
+
+@pytest.mark.parametrize(
+    ("label", "column"), [(1, [1.0, float("nan")]), ("True", [True, None]), (Topic.BILL, ["bill", None])]
+)
+def test_expected_values_match_labels_by_value(job, run, label, column):
+    task = {"prompt": "{{ text }}", "labels": [label], "expected": "known"}
+    metrics = run(job(ROWS.with_columns(known=pl.Series(column)), tasks={"a": task})).summary["metrics"]["a"]
+    assert (metrics["rows"], metrics["accuracy"]) == (1, 1.0)
+
+
+def test_expected_values_that_are_no_labels_get_a_warning(job, run, warnings):
+    run(job(tasks={"a": {"prompt": "{{ text }}", "labels": ["one"], "expected": "text"}}))
+    assert '1 rows expect an answer that it cannot give, such as "two"' in warnings()
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [Topic, {"bug", "bill"}, pl.Series(["bill", "bug"]), np.array(["bill", "bug"])],
+    ids=["enum", "set", "series", "array"],
+)
+def test_labels_may_be_any_collection(job, show, labels):
+    assert "labels: bill, bug<" in show(job(tasks={"a": {"prompt": "{{ text }}", "labels": labels}}))["text"]
+
+
+def test_labels_may_be_records(job, show):
+    labels = [{"label": "a", "description": "first"}, {"label": "b", "description": "second"}]
+    assert "- a: first\n- b: second" in show(job(tasks={"a": {"prompt": "{{ text }}", "labels": labels}}))["text"]
+
+
+def test_multiples_are_checked_in_decimal():
+    cents = Schema({"type": "number", "multipleOf": 0.01})
+    assert [cents.fault(text) for text in ("19.99", "37.48", "5")] == [None] * 3
+    assert "not a multiple" in cents.fault("19.995")
+
+
+def test_a_misspelled_required_key_is_refused():
+    with pytest.raises(ValueError, match="Did you mean 'city'"):
+        Schema({"properties": {"city": {"type": "string"}}, "required": ["City"]})
+
+
+def test_an_example_under_a_string_schema_needs_no_json_quotes(job, show):
+    task = {"prompt": "{{ text }}", "schema": {"enum": ["a"]}, "examples": [{"user": "?", "assistant": "a"}]}
+    assert 'assistant\n"a"<' in show(job(tasks={"t": task}))["text"]
+
+
+def test_yaml_nulls_in_a_task(tmp_path, tiny_model, show):
+    path = tmp_path / "job.yaml"
+    path.write_text("tasks:\n  a:\n    prompt: '{{ text }}'\n    schema: {type: [integer, null]}\n")
+    assert '["integer", "null"]' in show(path, model=tiny_model, input=ROWS)["text"]
+    path.write_text("tasks:\n  a:\n    prompt: '{{ text }}'\n    labels:\n")
+    with pytest.raises(JobError, match="labels: it is empty"):
+        plan_job(path, model=tiny_model, input=ROWS)
+
+
+def test_one_task_that_always_fails_stops_the_run_early(job, run):
+    tasks = {"good": "?", "bad": {"prompt": "!", "schema": {"type": "string", "minLength": 50}}}
+    rows = pl.DataFrame({"text": [str(number) for number in range(260)]})
+    with pytest.raises(RunError, match=r"stopped early.*json_cut_off"):
+        run(job(rows, document="text", max_tokens=1, tasks=tasks), shard_rows=40)
+
+
+def test_a_folder_of_input_does_not_take_in_its_own_runs(job, run, tmp_path):
+    pl.DataFrame({"prompt": ["x"]}).write_parquet(tmp_path / "rows.parquet")
+    first, again = (run(job(tmp_path, max_tokens=1), tmp_path / "runs" / "a") for _ in range(2))
+    assert (again.already_finished, again.summary) == (True, first.summary)
+    assert plan_job(job(str(tmp_path / "runs/*/results.parquet"), tasks={"a": "{{ output }}"})).rows == 1
+
+
+def test_a_dated_run_from_another_day_says_so(job, run, warnings):
+    dated = job(tasks={"a": "{{ date }} {{ text }}"}, max_tokens=1)
+    manifest = run(dated).folder / "run.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"date": "2020-01-02"}))
+    run(dated, manifest.parent)
+    assert "have the date 2020-01-02" in warnings()
+
+
+def test_a_tilde_is_the_home_folder_only_where_it_can_be(job, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert run(job(tasks={"a": "{{ text }}"}, max_tokens=1), "~/out").folder == tmp_path / "out"
+    with pytest.raises(JobError, match="does not exist"):
+        plan_job(job("~$rows.parquet"))
+
+
+def test_a_table_in_place_of_a_job_is_refused():
+    with pytest.raises(JobError, match=r"Job\(input="):
+        run_job(ROWS)
