@@ -25,7 +25,7 @@ TILING = Tiling(wide=32, narrow=4, enough=33)
 """What an H100 gets for the 8B shape."""
 TARGET_MS = 2.0
 
-_PREPARATION, _REST = ("schedule", "plan", "pack"), ("commit", "look_ahead", "deliver")
+_PREPARATION, _REST = ("schedule", "plan", "pack"), ("commit", "deliver")
 _VOCABULARY, _END_TOKEN, _CAPACITY, _STEP_TOKENS = 128_256, 0, 400_000, 8192
 _MAX_TOKENS, _END_CHANCE = 256, 1 / 128
 _SETTLING_STEPS = 32
@@ -52,8 +52,6 @@ def time_steps(shape: str, rows: int) -> list[dict[str, float]]:
     batch, steps = _launch(scheduler, layouts, Stopwatch()), []
     while scheduler.waiting:
         watch = Stopwatch()
-        with watch.timing("look_ahead"):
-            scheduler.look_ahead(batch)
         following = _launch(scheduler, layouts, watch)
         if len(scheduler.running) == rows:
             steps.append(watch.milliseconds)

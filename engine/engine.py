@@ -154,7 +154,6 @@ class Engine:
         batch, readout = current
         if self._runs_ahead:
             # The next step is prepared and queued while this one runs, so the device never waits for the host.
-            self._scheduler.look_ahead(batch)
             self._in_flight = self._launch(runner, readout.picks if batch.reads else None)
         return self._scheduler.deliver(batch, readout.wait())
 

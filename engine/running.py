@@ -23,9 +23,14 @@ class Piece:
     is_last: bool = False
     """Once it has run, the decoder has all that it asked for."""
 
+    @property
+    def is_promised(self) -> bool:
+        """Whether the decoder has said what it will feed next, so that the lane can do that for it."""
+        return self.is_last and bool(self.reads) and self.reads[-1].ahead > 0
+
 
 class Running:
-    __slots__ = ("_guess", "_prompt_length", "_readings", "branches", "generation", "leaf", "pieces")
+    __slots__ = ("_prompt_length", "_readings", "branches", "generation", "leaf", "pieces")
 
     def __init__(self, request: Request, leaf: Node) -> None:
         self.generation = Generation(request, leaf.span)
@@ -34,12 +39,11 @@ class Running:
         self.pieces = deque([Piece(self, leaf, leaf.start, leaf.prompt.tolist(), ())])
         self._prompt_length = leaf.end
         self._readings: list[Reading] = []
-        self._guess: Piece | None = None
         used = {node.span: node.end for node in reversed(list(leaf.path())[1:])}
         starts = [0, *used.values()]
         self.generation.completion.cached_tokens = leaf.start
         self.generation.completion.uses = [SpanUse(s, end - starts[i]) for i, (s, end) in enumerate(used.items())]
-        self._queue(self.generation.start())
+        self.queue(self.generation.start())
 
     def cut(self, piece: Piece, count: int) -> Piece:
         """Make a waiting piece's first `count` tokens a piece of their own."""
@@ -59,25 +63,17 @@ class Running:
         else:
             self.generation.completion.decode_tokens += len(piece.tokens)
 
-    def queue_guess(self, placeholder: int, read: Read) -> None:
-        """Queue the token that the decoder will feed next, before it is known."""
-        self._queue((Feed((placeholder,), (read,)),))
-        self._guess = self.pieces[-1]
-
     def receive(self, piece: Piece, readings: list[Reading]) -> bool:
         """Take a piece's readings. Returns whether the request goes on."""
         self._readings += readings
         if not piece.is_last:
             return True
         feeds, self._readings = self.generation.advance(self._readings), []
-        if feeds and self._guess:
-            # If the guess has not run yet, it runs with the real token.
-            self._guess.tokens, self._guess = feeds[0].tokens, None
-        elif feeds:
-            self._queue(feeds)
+        if feeds and not piece.is_promised:
+            self.queue(feeds)
         return bool(feeds)
 
-    def _queue(self, feeds: Sequence[Feed]) -> None:
+    def queue(self, feeds: Sequence[Feed]) -> None:
         for feed in feeds:
             tokens, reads = feed.tokens, feed.reads
             if len(reads) > len(tokens):

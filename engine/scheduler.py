@@ -7,22 +7,30 @@ step as, the tokens below it.
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
 
 from prefixflow.engine.decoding.decoder import Read, Reading
+from prefixflow.engine.lane import Lane, Member
 from prefixflow.engine.request import Completion, Request
 from prefixflow.engine.running import Piece, Running
-from prefixflow.engine.step import Step, StepBuilder
+from prefixflow.engine.step import Step, StepBuilder, joined
 from prefixflow.engine.tree import Node, PrefixTree
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """A step, and whose work it is."""
+    """A step, and whose work it is: first a token each of some rows of the lane, then the pieces."""
 
+    serial: int
     step: Step
     reads: list[Read]
+    from_lane: list[Member]
     pieces: list[Piece]
+    leaving: set[Running] = field(default_factory=set)
+    """The rows for which this is the last step in the lane."""
 
 
 class Scheduler:
@@ -34,59 +42,68 @@ class Scheduler:
         self.tree = PrefixTree(capacity)
         self.waiting: deque[Request] = deque()
         self.running: dict[Running, None] = {}
+        self._lane = Lane()
+        self._queued: dict[Running, None] = {}
+        """The running requests that are not in the lane."""
+        self._serials = count()
         self._spans = spans
         self._share = share
         # In depth-first order the next prompt shares most with the last one, so that path is kept for it.
         self._last = self.tree.hold(self.tree.root)
 
     def schedule(self) -> Batch | None:
-        """The next step, if any work is ready. Until `commit`, a step that fails can be scheduled again."""
+        """The next step, if any work is ready. Until `commit`, a step that fails can be scheduled again.
+
+        It may be called before the last step is delivered. Tokens that are not known yet then stand as `~index`.
+        """
+        rows = min(len(self._lane.members), self.max_tokens)
         # Admission splits nodes, so all the work is chosen before any of it is laid out.
-        if not (pieces := self._choose()):
+        pieces = self._choose(self.max_tokens - rows, self.max_reads - rows)
+        steps = [self._lane.lay_out(rows)] if rows else []
+        steps += [_lay_out(pieces)] if pieces else []
+        if not steps:
             return None
-        builder, reads = StepBuilder(), list[Read]()
-        add, tokens, logit_rows = builder.add, builder.tokens, builder.logit_rows
-        for piece in pieces:
-            if piece.position >= piece.node.start:
-                add(piece.node, piece.position, piece.tokens)
-            else:
-                _add_across_splits(builder, piece)
-            if len(piece.reads) == 1:
-                logit_rows.append(len(tokens) - 1)
-            else:
-                logit_rows += range(len(tokens) - len(piece.reads), len(tokens))
-            reads += piece.reads
-        return Batch(builder.build(), reads, pieces)
+        reads = self._lane.reads[:rows] + [read for piece in pieces for read in piece.reads]
+        return Batch(next(self._serials), joined(steps), reads, self._lane.members[:rows], pieces)
 
     def commit(self, batch: Batch) -> None:
         """Count a step that the device has taken."""
+        batch.leaving.update(self._lane.advance(len(batch.from_lane), batch.serial))
+        joining, index = [], len(batch.from_lane) - 1
         for piece in batch.pieces:
             piece.owner.count(piece)
-
-    def look_ahead(self, batch: Batch) -> None:
-        """Queue each pick of a committed batch that its decoder has promised to feed, as `~index`."""
-        index = -1
-        for piece in batch.pieces:
             index += len(piece.reads)
-            if piece.reads and piece.reads[-1].ahead and piece.owner in self.running:
-                piece.owner.queue_guess(~index, piece.reads[-1].following())
+            if piece.is_promised:
+                joining.append((piece, index))
+                del self._queued[piece.owner]
+        self._lane.join(joining, batch.serial)
 
     def deliver(self, batch: Batch, readings: list[Reading]) -> list[Completion]:
         """Hand a committed batch's readings to the decoders, and return the requests that ended."""
-        ended, offset = [], 0
-        for piece in batch.pieces:
-            running, start = piece.owner, offset
-            offset += len(piece.reads)
+        self._lane.fill(batch.serial, np.array([reading.token for reading in readings], np.int64))
+        ended = []
+        for member, reading in zip(batch.from_lane, readings, strict=False):
             # A request that ended may still have had a token in this step.
-            if running in self.running and not running.receive(piece, readings[start:offset]):
-                self._retire(running)
-                ended.append(running.generation.completion)
-        return ended
+            if (running := member.running) not in self.running:
+                continue
+            if not (feeds := running.generation.advance([reading])):
+                ended.append(running)
+            elif running in batch.leaving:
+                running.queue(feeds)
+                self._queued[running] = None
+        offset = len(batch.from_lane)
+        for piece in batch.pieces:
+            start, offset = offset, offset + len(piece.reads)
+            if not piece.owner.receive(piece, readings[start:offset]):
+                ended.append(piece.owner)
+        if ended:
+            self._lane.drop(set(ended))
+        return [self._retire(running) for running in ended]
 
-    def _choose(self) -> list[Piece]:
+    def _choose(self, tokens_left: int, reads_left: int) -> list[Piece]:
         """The pieces of the next step. The last is cut where a budget ends."""
-        chosen, tokens_left, reads_left = list[Piece](), self.max_tokens, self.max_reads
-        for running in self._in_order():
+        chosen: list[Piece] = []
+        for running in self._in_order() if tokens_left and reads_left else ():
             for piece in running.pieces:
                 tokens_left -= len(piece.tokens)
                 reads_left -= len(piece.reads)
@@ -96,17 +113,19 @@ class Scheduler:
         return chosen
 
     def _in_order(self) -> Iterator[Running]:
-        """The running requests, then new ones for as long as the caller wants more and they fit."""
-        yield from self.running
+        """The queued requests, then new ones for as long as the caller wants more and they fit."""
+        yield from self._queued
         while self.waiting and len(self.running) < self.max_reads and (admitted := self._admit(self.waiting[0])):
             self.waiting.popleft()
-            self.running[admitted] = None
+            self.running[admitted] = self._queued[admitted] = None
             yield admitted
 
     def _admit(self, request: Request) -> Running | None:
         prompt, room = request.prompt, request.decoder.room
         # The last token always runs, because its logits are needed.
-        cached = self.tree.match(prompt[: -1 if self._share else 0])
+        splits, cached = self.tree.splits, self.tree.match(prompt[: -1 if self._share else 0])
+        if self.tree.splits > splits:
+            self._lane.split_at(sum(cached.extents[-1]))
         self._keep(cached)
         if len(prompt) - cached.end + room > self.tree.slots.available:
             return None
@@ -118,11 +137,24 @@ class Scheduler:
         self.tree.release(self._last)
         self._last = node
 
-    def _retire(self, running: Running) -> None:
+    def _retire(self, running: Running) -> Completion:
         del self.running[running]
+        self._queued.pop(running, None)
         for branch in running.branches.values():
             self.tree.slots.release(branch.extents)
         self.tree.release(running.leaf)
+        return running.generation.completion
+
+
+def _lay_out(pieces: list[Piece]) -> Step:
+    builder = StepBuilder()
+    for piece in pieces:
+        if piece.position >= piece.node.start:
+            builder.add(piece.node, piece.position, piece.tokens)
+        else:
+            _add_across_splits(builder, piece)
+        builder.logit_rows += range(len(builder.tokens) - len(piece.reads), len(builder.tokens))
+    return builder.build()
 
 
 def _add_across_splits(builder: StepBuilder, piece: Piece) -> None:

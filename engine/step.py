@@ -46,6 +46,20 @@ def ranges(starts: Indices, lengths: Indices) -> Indices:
     return counted
 
 
+def joined(steps: Sequence[Step]) -> Step:
+    """One step of several, one after another."""
+    if len(steps) == 1:
+        return steps[0]
+    columns, first = [], 0
+    for step in steps:
+        own, blocks = (step.tokens, step.positions, step.slots, step.logit_rows + first), step.blocks
+        queries = blocks.first_query + first, blocks.end_query + first
+        columns.append((*own, *queries, blocks.slot, blocks.length, blocks.position))
+        first += len(step.tokens)
+    tokens, positions, slots, logit_rows, *rest = map(np.concatenate, zip(*columns, strict=True))
+    return Step(tokens, positions, slots, logit_rows, Blocks(*rest))
+
+
 class StepBuilder:
     """Collects a step. Pieces that come in depth-first order make the fewest blocks; any order is correct."""
 

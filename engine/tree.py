@@ -65,6 +65,7 @@ class PrefixTree:
     def __init__(self, capacity: int) -> None:
         self.slots = SlotAllocator(capacity)
         self.root = Node(None, start=0, length=0, extents=[])
+        self.splits = 0
 
     def match(self, tokens: Tokens) -> Node:
         """The node that ends where `tokens` leave the tree, split from a longer one if need be. The caller holds it."""
@@ -102,6 +103,7 @@ class PrefixTree:
     def _split(self, node: Node, count: int) -> Node:
         """Move a node's first `count` tokens into a new parent. The node stays what its holders point at."""
         assert node.parent is not None
+        self.splits += 1
         head, node.extents = cut(node.extents, count)
         upper = Node(node.parent, node.start, count, head, node.prompt[:count], node.span, holds=1)
         node.parent.children[int(node.prompt[0])] = upper

@@ -21,4 +21,4 @@ def test_every_phase_is_reported(monkeypatch: pytest.MonkeyPatch, capsys: pytest
     monkeypatch.setattr(step_preparation, "TARGET_MS", 0)
     step_preparation.main()
     text = capsys.readouterr().out
-    assert all(word in text for word in ("schedule", "plan", "pack", "commit", "look_ahead", "deliver", ": missed"))
+    assert all(word in text for word in ("schedule", "plan", "pack", "commit", "deliver", ": missed"))

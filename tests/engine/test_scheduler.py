@@ -93,7 +93,6 @@ class Run:
             if current:
                 batch, readings = current
                 if ahead:
-                    scheduler.look_ahead(batch)
                     in_flight = self._launch(readings)
                 # Copied, so that a count that changes after its request has ended is noticed.
                 completions += map(replace, scheduler.deliver(batch, readings))
@@ -175,3 +174,13 @@ def test_a_waiting_request_starts_as_soon_as_another_ends():
     scheduler.commit(batch)
     scheduler.deliver(batch, [Reading(7), Reading(8)])
     assert scheduler.schedule().step.tokens.tolist() == [8, 3, 3, 3]
+
+
+def test_a_decoding_row_shares_its_prefix_with_one_admitted_later():
+    scheduler = Scheduler(100, itertools.count(), share=True, max_tokens=100, max_reads=2)
+    for id in range(2):
+        scheduler.waiting.append(Request(id, np.int32([1] * 20 + [id + 2]), TextDecoder(Sampling(max_tokens=9), ())))
+        scheduler.commit(batch := scheduler.schedule())
+        scheduler.deliver(batch, [Reading(7)] * len(batch.reads))
+    blocks = scheduler.schedule().step.blocks
+    assert sorted(zip(blocks.end_query - blocks.first_query, blocks.length, strict=True)) == [(1, 2), (1, 3), (2, 20)]
