@@ -128,7 +128,8 @@ class DocumentFitter:
     def _answer_from_best(self, notes: list[Entry]) -> Iterator[Ask]:
         """Nothing is asked if no note holds up."""
         found = [(Span(note.chunk_start or 0, note.chunk_end or 0), note.text or "") for note in notes]
-        if passage := best_passage(self._document, self.parts.prompt, found):
+        labels = self.answer(replace(self.parts, document="")).decoding.labels or ()
+        if passage := best_passage(self._document, self.parts.prompt, found, labels):
             text, lost = clipped(passage.of(self._document).strip(), self._room_in(self.parts), self.window)
             yield self.answer(replace(self.parts, document=text)).about("answer", passage).fitted("map_reduce", lost)
 

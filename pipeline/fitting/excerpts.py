@@ -48,7 +48,7 @@ def retrieve(text: str, query: str, room: int, usual_room: int, settings: Fittin
     # Together, chunks can take more than apart: neighbors keep the white space between them.
     while count(excerpt := _arranged(text, best, settings.retrieve_order)) > room:
         best.pop()
-    kept = sum(count(span.of(text)) for span in _united(sorted(best)))
+    kept = sum(count(span.of(text).strip()) for span in _united(sorted(best)))
     return Excerpt(excerpt, max(0, count(text) - kept))
 
 

@@ -1,10 +1,18 @@
 """The keys that say what to do with a document that does not fit. A job or a task may give them."""
 
+from collections.abc import Collection
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
 from prefixflow.pipeline.validation import Settings
+
+_STRATEGIES_OF = {
+    **dict.fromkeys(("reduce", "map_prompt", "reduce_prompt", "note_tokens"), ("map_reduce",)),
+    **dict.fromkeys(("chunk_tokens", "chunk_overlap"), ("map_reduce", "retrieve")),
+    **dict.fromkeys(("retrieve_order", "embedder"), ("retrieve",)),
+    "truncate_keep": ("truncate",),
+}
 
 
 class FittingSettings(Settings):
@@ -28,3 +36,11 @@ class FittingSettings(Settings):
 
     def fitting_given(self) -> dict[str, Any]:
         return self.model_dump(include=set(FittingSettings.model_fields), exclude_unset=True)
+
+    def idle_keys(self, strategies: Collection[str]) -> list[str]:
+        """The keys given here that none of these choices of `long_documents` reads."""
+        return [
+            key
+            for key, own in _STRATEGIES_OF.items()
+            if key in self.model_fields_set and not set(own) & set(strategies)
+        ]

@@ -1,6 +1,7 @@
 """A job: the keys of a job file, and the same in Python."""
 
 import json
+import logging
 from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -24,6 +25,8 @@ from prefixflow.pipeline.job.sampling import SamplingSettings, as_list
 from prefixflow.pipeline.job.yaml_file import read_yaml
 from prefixflow.pipeline.tables.table import to_arrow
 from prefixflow.pipeline.validation import Settings, explain
+
+logger = logging.getLogger(__name__)
 
 Layout = Literal["task_first", "document_first"]
 _NOT_TEMPLATE_VARIABLES = {"conversation", "messages", "tokenize", "tools"}
@@ -226,6 +229,10 @@ class Job(SamplingSettings, FittingSettings):
                 raise ValueError("'reduce: best' needs 'long_documents: map_reduce'")
             if settings.chunk_tokens and settings.chunk_overlap * 2 > settings.chunk_tokens:
                 raise ValueError("'chunk_overlap' may be at most half of 'chunk_tokens'")
+        choices = {name: self.fitting(name).long_documents for name in self.tasks}
+        idle = [f"tasks.{name}.{key}" for name, task in self.tasks.items() for key in task.idle_keys([choices[name]])]
+        for key in self.idle_keys(choices.values()) + idle:
+            logger.warning("'%s' does nothing under this choice of 'long_documents'.", key)
         return self
 
     @model_validator(mode="after")

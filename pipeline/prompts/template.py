@@ -86,6 +86,9 @@ class Template:
             raise JobError(f"{place}, line {error.lineno} of the template: {error.message}") from None
         if any(node.name == "self" for node in self._syntax.find_all(nodes.Name)):
             raise JobError(f"{place}: Jinja keeps the name 'self' for itself; rename that column")
+        outputs = (node for output in self._syntax.find_all(nodes.Output) for node in output.nodes)
+        self.printed = {node.name for node in outputs if isinstance(node, nodes.Name)}
+        """The names that it prints whole."""
         self.in_single_braces: list[str] = _SINGLE_BRACES.findall(source)
         self._fixed: str | None = None
 

@@ -61,9 +61,10 @@ class TemplatedTask:
         self._variables |= filter(None, [kind.variable])
         is_placed = kind.variable and any(kind.variable[0] in template.names for template in templates)
         self._guide = None if is_placed else kind.guide
+        every = [*templates, *self._notes.templates]
         self._template_columns = [
             table.require(variable, template.place)
-            for template in [*templates, *self._notes.templates]
+            for template in every
             for variable in template.names
             if variable not in self._variables
             and (variable != "date" or variable in table.names)
@@ -71,8 +72,8 @@ class TemplatedTask:
         ]
         whole = [table.require(column, key) for key in ("document", "messages") if (column := getattr(job, key))]
         self.columns = self._template_columns + whole
-        self.uses_date = "date" not in table.names and any("date" in template.names for template in templates)
-        self._check_intent(templates, table)
+        self.uses_date = "date" not in table.names and any("date" in template.names for template in every)
+        self._check_intent(every, table)
 
     def decoding(self, row: Row) -> Decoding:
         return self._kind.decoding
@@ -90,11 +91,15 @@ class TemplatedTask:
     def _check_intent(self, templates: list[Template], table: Table) -> None:
         """Jobs that would run, but can hardly be what their author meant."""
         for template in templates:
-            for name in (
-                name for name in template.in_single_braces if name in table.names and name not in self.columns
-            ):
+            if self._job.document in template.printed and self._fitting.long_documents != "error":
+                raise JobError(
+                    f"{template.place} places the whole of '{self._job.document}', which cannot be made to fit. "
+                    "Leave it out: the document, or its chunk, already stands before the prompt."
+                )
+            known = {*table.names, *self._notes.templates.get(template, ())} - {*self.columns, *template.names}
+            for name in known.intersection(template.in_single_braces):
                 message = (
-                    f"{template.place} has {{{name}}}, which stays as it is. For the column, write {{{{ {name} }}}}."
+                    f"{template.place} has {{{name}}}, which stays as it is. For its value, write {{{{ {name} }}}}."
                 )
                 if not self.columns:
                     raise JobError(message)

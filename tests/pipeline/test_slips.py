@@ -12,6 +12,7 @@ from prefixflow.pipeline import Job, JobError, RunError, plan_job, run_job
 from prefixflow.pipeline.answers.schema import Schema
 
 ROWS = pl.DataFrame({"text": ["one", "two"]})
+LONG = {"document": "text", "long_documents": "map_reduce", "tasks": {"a": "?"}}
 
 
 class Topic(enum.Enum):
@@ -58,6 +59,8 @@ def test_single_braces_around_a_column_are_refused(job):
     ("table", "keys", "warning"),
     [
         (ROWS, {"tasks": {"a": "Say hello."}}, "reads no column"),
+        (ROWS, LONG | {"map_prompt": "Answer {prompt}"}, "write {{ prompt }}"),
+        (ROWS, LONG | {"truncate_keep": "head"}, "'truncate_keep' does nothing"),
         (pl.DataFrame({"prompt": ["x"], "system": ["y"]}), {}, "'system' is not read"),
         (
             ROWS,
@@ -156,3 +159,8 @@ def test_a_tilde_is_the_home_folder_only_where_it_can_be(job, run, tmp_path, mon
 def test_a_table_in_place_of_a_job_is_refused():
     with pytest.raises(JobError, match=r"Job\(input="):
         run_job(ROWS)
+
+
+def test_a_document_that_is_cut_may_not_also_be_placed_whole(job):
+    with pytest.raises(JobError, match="already stands before the prompt"):
+        plan_job(job(**LONG, map_prompt="Summarize {{ text }}"))
