@@ -8,17 +8,17 @@ document: text
 tasks:
   kind:
     prompt: What kind of contract is the text above?
-    labels: [lease, employment, license]
+    labels: [property lease, employment contract, license agreement]
     expected: known_kind
   terms:
-    prompt: From the contract above, extract the city, the length in months and the monthly payment in pounds.
+    prompt: In which city is it, how many months does it run, and how many pounds are paid a month?
     schema:
       type: object
       properties:
-        city: {type: string, maxLength: 30}
         months: {type: integer}
         pounds_a_month: {type: integer}
-      required: [city, months, pounds_a_month]
+        town: {type: string, maxLength: 30}
+      required: [months, pounds_a_month, town]
   summary:
-    prompt: Summarize the contract above in one sentence.
+    prompt: Summarize the contract above in one short sentence.
     max_tokens: 80

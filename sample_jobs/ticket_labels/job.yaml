@@ -8,13 +8,7 @@ system: You sort a shop's support tickets by topic.
 tasks:
   topic:
     prompt: "{{ text }}"
-    labels:
-      billing: charges, invoices and payments
-      delivery: shipping and late or lost parcels
-      login: passwords and locked accounts
-      bug: the app or site does not work
-      return: sending back or exchanging an item
-      praise: thanks and compliments
+    labels: [payment problem, delivery problem, login problem, app problem, return request, thank you note]
     examples: examples.jsonl
     examples_per_label: 4
     expected: known_topic
