@@ -9,7 +9,7 @@ demo: setup
 	$(BIN)/prefixflow run sample_jobs/ticket_labels/job.yaml
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: setup $(LINKS)
 	$(BIN)/ruff check .
