@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
+from prefixflow.cli.compare import compare
 from prefixflow.cli.plan import plan
+from prefixflow.cli.report import report
 from prefixflow.cli.run import run
 from prefixflow.cli.terminal import set_up_streams
 
@@ -18,6 +20,8 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(plan)
+app.command()(compare)
+app.command()(report)
 
 
 def _print_version(asked: bool) -> None:

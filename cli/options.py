@@ -40,6 +40,11 @@ ShardRows = Annotated[int | None, Option(metavar="N", help="Requests in a shard.
 MaxFailed = Annotated[
     str | None, Option(metavar="N|P%", help="How many rows may fail before the exit status is 3. Default: 0.")
 ]
+Price = Annotated[
+    list[str] | None,
+    Option(metavar="PROVIDER:MODEL", help="Price the job there, or by a YAML file of rates. May be repeated."),
+]
+HourlyPrice = Annotated[float | None, Option(metavar="USD", help="What an hour of this machine costs.")]
 
 
 def given(**options: object) -> dict[str, Any]:

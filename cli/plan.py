@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -10,9 +10,12 @@ from rich.table import Column
 
 from prefixflow.cli import options
 from prefixflow.cli.exits import exit_on_error, exit_on_signal
-from prefixflow.cli.terminal import print_errors, print_figures, print_table, print_text, share
+from prefixflow.cli.prices import print_prices
+from prefixflow.cli.terminal import print_errors, print_figures, print_table, print_text, share, shorten
 
 logger = logging.getLogger(__name__)
+
+TREE_NODES = 12
 
 
 def plan(
@@ -28,9 +31,14 @@ def plan(
     raw: options.Raw = False,
     date: options.Date = None,
     cache: options.Cache = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    price: options.Price = None,
+    hourly_price: options.HourlyPrice = None,
 ) -> None:
-    """Count a job's tokens and its reuse, without loading weights."""
+    """Count a job's tokens, its reuse and its cost, without loading weights."""
     given = options.given(model=model, input=input, limit=limit, max_tokens=max_tokens, raw=raw, date=date, cache=cache)
+    given |= options.given(device=device, dtype=dtype, price=price, hourly_price=hourly_price)
     with exit_on_signal(), exit_on_error():
         from prefixflow.pipeline import plan_job
 
@@ -58,6 +66,13 @@ def _print_plan(planned: Mapping[str, Any]) -> None:
         [(task["task"], f"{task['requests']:,}", f"{task['prompt_tokens']:,}") for task in planned["tasks"]],
         [Column("task"), Column("requests", justify="right"), Column("prompt tokens", justify="right")],
     )
+    _print_tree(planned["tree"])
+    if memory := planned["kv_bytes"]:
+        least, full = (f"{memory[key] / 1e6:,.0f} MB" for key in ("least", "full_batch"))
+        print_text(f"KV memory: at least {least}, and {full} for a full batch.\n")
+    if planned["tokenizer"] != "model":
+        print_text(f"The job names no model, so tokens are counted by: {planned['tokenizer']}.\n")
+    print_prices(planned.get("prices", ()))
     if planned["overflow"]:
         print_table(
             "Rows that do not fit the window",
@@ -76,3 +91,16 @@ def _print_plan(planned: Mapping[str, Any]) -> None:
             print_text(f"--- {shown['task']}: error ---\n{shown['error']}")
         else:
             print_text(f"--- {shown['task']}: {len(shown['token_ids']):,} tokens ---\n{shown['text']}")
+
+
+def _print_tree(nodes: Sequence[Mapping[str, Any]]) -> None:
+    largest = sorted(nodes, key=lambda node: (1 - node["requests"]) * node["tokens"])[:TREE_NODES]
+    rows, ends = [], list[int]()
+    for node in (node for node in nodes if node in largest):
+        ends = [end for end in ends if end > node["first_request"]]
+        branch = "  " * (len(ends) - 1) + "+ " if ends else ""
+        rows.append((f"{node['requests']:,}", f"{node['tokens']:,}", branch + shorten(node["text"], 54 - len(branch))))
+        ends.append(node["first_request"] + node["requests"])
+    if rows:
+        columns = [Column("requests", justify="right"), Column("tokens", justify="right"), Column("text", no_wrap=True)]
+        print_table("The shared prefixes that save most", rows, columns)

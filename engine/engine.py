@@ -72,6 +72,8 @@ class Engine:
         self.end_tokens = end_tokens(model)
         self.forward_tokens = 0
         """Tokens run through the model so far, also for requests that have not ended."""
+        self.decode_tokens = 0
+        """Of those, the ones that came after a prompt."""
         self.discarded_tokens = 0
         """Tokens of steps that had to be run again."""
         self._window = context_window(model.config)
@@ -167,7 +169,7 @@ class Engine:
                 raise
             self._shrink(len(batch.step.tokens))
             return None
-        self._scheduler.commit(batch)
+        self.decode_tokens += self._scheduler.commit(batch)
         self.forward_tokens += len(batch.step.tokens)
         return batch, readout
 
@@ -186,6 +188,7 @@ class Engine:
                 raise
             message = f"out of memory on a prompt of {len(request.prompt):,} tokens"
             return Completion(request.id, error=RequestError("out_of_memory", message))
+        self.decode_tokens += completion.decode_tokens
         self.forward_tokens += completion.computed_tokens + completion.decode_tokens
         return completion
 

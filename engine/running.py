@@ -55,13 +55,14 @@ class Running:
         self.pieces.insert(self.pieces.index(piece), head)
         return head
 
-    def count(self, piece: Piece) -> None:
-        """Charge the first waiting piece, which has gone to the model."""
+    def count(self, piece: Piece) -> int:
+        """Charge the first waiting piece, which has gone to the model. Returns its decode tokens."""
         self.pieces.popleft()
         if piece.position < self._prompt_length:
             self.generation.completion.computed_tokens += len(piece.tokens)
-        else:
-            self.generation.completion.decode_tokens += len(piece.tokens)
+            return 0
+        self.generation.completion.decode_tokens += len(piece.tokens)
+        return len(piece.tokens)
 
     def receive(self, piece: Piece, readings: list[Reading]) -> bool:
         """Take a piece's readings. Returns whether the request goes on."""

@@ -66,17 +66,19 @@ class Scheduler:
         reads = self._lane.reads[:rows] + [read for piece in pieces for read in piece.reads]
         return Batch(next(self._serials), joined(steps), reads, self._lane.members[:rows], pieces)
 
-    def commit(self, batch: Batch) -> None:
-        """Count a step that the device has taken."""
+    def commit(self, batch: Batch) -> int:
+        """Count a step that the device has taken. Returns its decode tokens."""
+        decode_tokens = len(batch.from_lane)
         batch.leaving.update(self._lane.advance(len(batch.from_lane), batch.serial))
         joining, index = [], len(batch.from_lane) - 1
         for piece in batch.pieces:
-            piece.owner.count(piece)
+            decode_tokens += piece.owner.count(piece)
             index += len(piece.reads)
             if piece.is_promised:
                 joining.append((piece, index))
                 del self._queued[piece.owner]
         self._lane.join(joining, batch.serial)
+        return decode_tokens
 
     def deliver(self, batch: Batch, readings: list[Reading]) -> list[Completion]:
         """Hand a committed batch's readings to the decoders, and return the requests that ended."""

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 from prefixflow.pipeline.errors import JobError, RunError
 
 if TYPE_CHECKING:
+    from prefixflow.pipeline.compare import compare_job
     from prefixflow.pipeline.job.spec import Job
     from prefixflow.pipeline.planning.preview import Plan, plan_job
+    from prefixflow.pipeline.report.page import report_runs
     from prefixflow.pipeline.results.result import RunResult
     from prefixflow.pipeline.run import run_job
 
-__all__ = ["Job", "JobError", "Plan", "RunError", "RunResult", "plan_job", "run_job"]
+__all__ = ["Job", "JobError", "Plan", "RunError", "RunResult", "compare_job", "plan_job", "report_runs", "run_job"]
 
 # Imported on first use, so that the command can show its help, or refuse an option, without loading them.
 _MODULES = {
@@ -19,6 +21,8 @@ _MODULES = {
     "Plan": "planning.preview",
     "RunResult": "results.result",
     "plan_job": "planning.preview",
+    "compare_job": "compare",
+    "report_runs": "report.page",
     "run_job": "run",
 }
 

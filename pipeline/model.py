@@ -29,6 +29,7 @@ class ModelInfo:
     device: str
     dtype: str
     window: int | None
+    kv_bytes_per_token: int
     tokens_per_second: float
     """A rough guess, good for sizing shards and nothing else."""
     tokenizer: "PreTrainedTokenizerFast"
@@ -46,7 +47,7 @@ class ModelInfo:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
         from transformers.utils.hub import cached_file
 
-        from prefixflow.engine.models.config import context_window
+        from prefixflow.engine.models.config import context_window, kv_elements_per_token
         from prefixflow.engine.models.loading import check_attention, choose_device, choose_dtype, load_config
 
         try:
@@ -76,6 +77,7 @@ class ModelInfo:
             device=str(place),
             dtype=str(precision).removeprefix("torch."),
             window=context_window(config),
+            kv_bytes_per_token=kv_elements_per_token(config) * precision.itemsize,
             tokens_per_second=flops / flops_per_token,
             tokenizer=tokenizer,
         )

@@ -2,19 +2,40 @@
 
 import datetime
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, PositiveInt, ValidationError, field_validator
+from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt, ValidationError, field_validator
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.validation import Settings, explain
+from prefixflow.pipeline.validation import PathText, Settings, explain
 
 
-class Options(Settings):
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path) else value
+
+
+class _Flags(Settings):
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        """Options from keywords, where None means not given. Raises `JobError`."""
+        try:
+            return cls(**{name: value for name, value in options.items() if value is not None})
+        except ValidationError as error:
+            flagged = re.sub(r"(^|; )(\w+):", lambda m: f"{m[1]}--{m[2].replace('_', '-')}:", explain(error))
+            raise JobError(flagged) from None
+
+
+class Pricing(_Flags):
+    price: Annotated[Sequence[PathText], BeforeValidator(_one_or_many)] = ()
+    hourly_price: PositiveFloat | None = None
+
+
+class Options(_Flags):
     output: Path | None = None
     overwrite: bool = False
-    model: str | None = None
+    model: PathText | None = None
     input: Any = None
     limit: Annotated[int, Field(ge=0)] | None = None
     max_tokens: PositiveInt | None = None
@@ -28,24 +49,10 @@ class Options(Settings):
     shard_rows: PositiveInt | None = None
     max_failed: str = "0"
 
-    @classmethod
-    def of(cls, **options: Any) -> Self:
-        """Options from keywords, where None means not given. Raises `JobError`."""
-        try:
-            return cls(**{name: value for name, value in options.items() if value is not None})
-        except ValidationError as error:
-            flagged = re.sub(r"(^|; )(\w+):", lambda m: f"{m[1]}--{m[2].replace('_', '-')}:", explain(error))
-            raise JobError(flagged) from None
-
     def tolerates(self, failed_rows: int, rows: int) -> bool:
         if self.max_failed.endswith("%"):
             return failed_rows * 100 <= float(self.max_failed[:-1]) * rows
         return failed_rows <= int(self.max_failed)
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else value
 
     @field_validator("max_failed", mode="before")
     @classmethod

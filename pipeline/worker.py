@@ -42,12 +42,12 @@ class Worker:
         except EngineError as error:
             raise JobError(str(error)) from None
         end_tokens = self._engine.end_tokens or {model.tokenizer.eos_token_id} - {None}
-        self._decoders = Decoders(workload.chat.tokenizer, end_tokens)
+        self._decoders = Decoders(workload.model_chat.tokenizer, end_tokens)
         self._attempt = attempt
         self._ids = count()
         self._submitted: dict[int, tuple[Planned, _Shard]] = {}
         self._load_seconds = time.perf_counter() - started
-        self._engine_seconds = 0.0
+        self._engine_seconds = self._decode_seconds = 0.0
         self._reported_discards = 0
 
     def answer(
@@ -84,13 +84,16 @@ class Worker:
         return shard
 
     def _step(self) -> list[Completion]:
-        started = time.perf_counter()
+        engine = self._engine
+        started, forward, decoded = time.perf_counter(), engine.forward_tokens, engine.decode_tokens
         try:
-            return self._engine.step()
+            completions = engine.step()
         except EngineError as error:
             raise RunError(str(error)) from error
-        finally:
-            self._engine_seconds += time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        self._engine_seconds += seconds
+        self._decode_seconds += seconds * (engine.decode_tokens - decoded) / max(1, engine.forward_tokens - forward)
+        return completions
 
     def _entry(self, request: Planned, completion: Completion) -> Entry:
         outcome = self._decoders.outcome(request.decoding, completion)
@@ -124,8 +127,9 @@ class Worker:
             forward=self._engine.forward,
             load_seconds=self._load_seconds,
             engine_seconds=self._engine_seconds,
+            decode_seconds=self._decode_seconds,
             discarded_tokens=self._engine.discarded_tokens - self._reported_discards,
         )
-        self._load_seconds = self._engine_seconds = 0.0
+        self._load_seconds = self._engine_seconds = self._decode_seconds = 0.0
         self._reported_discards = self._engine.discarded_tokens
         return effort

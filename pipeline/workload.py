@@ -1,10 +1,13 @@
 """A job checked against its input and its model. Whatever is wrong with it shows here, before any weights load."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from functools import partial
+from copy import copy
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Self
 
+import numpy as np
 import pyarrow as pa
 
 from prefixflow.pipeline.answers.labels import LabelFitter
@@ -15,7 +18,7 @@ from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.model import ModelInfo
 from prefixflow.pipeline.options import Options
 from prefixflow.pipeline.progress import counting
-from prefixflow.pipeline.prompts.chat import ChatFormat
+from prefixflow.pipeline.prompts.chat import ChatFormat, ModelChat
 from prefixflow.pipeline.results.columns import results_schema
 from prefixflow.pipeline.tables.rows import Row, read_rows
 from prefixflow.pipeline.tables.table import Table
@@ -25,7 +28,8 @@ from prefixflow.pipeline.tasks.templated import TemplatedTask
 
 
 class Workload:
-    def __init__(self, job: Job | str | Path, options: Options) -> None:
+    def __init__(self, job: Job | str | Path, options: Options, stand_in: ChatFormat | None = None) -> None:
+        """`stand_in` counts the tokens of a job that names no model."""
         if not isinstance(job, Job | str | Path):
             raise JobError(f"expected a Job or a path, not a {type(job).__name__}: a table goes in Job(input=...)")
         self.job = job = job if isinstance(job, Job) else Job.from_file(job)
@@ -34,8 +38,7 @@ class Workload:
             raise JobError("the job has no input: set the 'input' key or pass --input")
         self.table = Table(job.input, job.folder) if options.input is None else Table(options.input, Path.cwd())
         self.files = JobFiles(job.folder)
-        self.tasks: list[RowTask] = [TemplatedTask(name, job, options, self.table, self.files) for name in job.tasks]
-        self.tasks = self.tasks or [RequestTableTask(job, options, self.table)]
+        self.tasks = self._tasks()
 
         self.kept = {job.id: self.table.require(job.id, "id")} if job.id else {}
         """The input columns in the results, by their names there."""
@@ -52,16 +55,61 @@ class Workload:
             {task.name: task.output.fields for task in self.tasks},
         )
 
-        self.model = _inspect_model(job, options)
-        self.chat = ChatFormat(self.model.tokenizer, job.chat_template_options, options.raw)
-        self.chat.date = options.date or self.chat.date
-        self.window = Window(self.chat, _window_size(job, self.model), self._claims)
         self.batches: Callable[[], Iterator[pa.RecordBatch]] = partial(self.table.batches, self.columns, options.limit)
         """The input. A run replaces it with its own copy."""
-        self.label_fitter = LabelFitter(self.chat.tokenizer)
+        if stand_in and not (options.model or job.model):
+            self._use(stand_in, _window_size(job, None))
+        else:
+            self._use(self.model_chat, _window_size(job, self.model.window))
+
+    @cached_property
+    def model(self) -> ModelInfo:
+        job, options = self.job, self.options
+        if options.model:
+            revision = job.revision if options.model == job.model else None
+            return ModelInfo.inspect(options.model, revision, Path.cwd(), options)
+        if not job.model:
+            raise JobError("the job has no model: pass --model with a hub name or a folder, or set the 'model' key")
+        return ModelInfo.inspect(job.model, job.revision, job.folder, options)
+
+    @cached_property
+    def model_chat(self) -> ModelChat:
+        return ModelChat(self.model.tokenizer, self.job.chat_template_options, self.options.raw)
+
+    def with_chat(self, chat: ChatFormat) -> Self:
+        """The same job, as another tokenizer counts it."""
+        other = copy(self)
+        other._use(chat, self.window.size)
+        return other
+
+    def with_layout(self, layout: str) -> Self:
+        other = copy(self)
+        other.job = self.job.model_copy(update={"layout": layout})
+        other.tasks = other._tasks()
+        return other
+
+    def select(self, rows: Collection[int]) -> pa.Table:
+        """Some rows of the input, with the columns in use."""
+        wanted, batches, first = np.fromiter(rows, np.int64), [], 0
+        for batch in self.batches():
+            batches.append(batch.filter(pa.array(np.isin(np.arange(first, first + len(batch)), wanted))))
+            first += len(batch)
+        return pa.Table.from_batches(batches, self.input_schema).select(self.columns)
 
     def rows(self) -> Iterator[Row]:
         return read_rows(self.batches(), self.prompt_columns)
+
+    def _tasks(self) -> list[RowTask]:
+        job, options = self.job, self.options
+        if not job.tasks:
+            return [RequestTableTask(job, options, self.table)]
+        return [TemplatedTask(name, job, options, self.table, self.files) for name in job.tasks]
+
+    def _use(self, chat: ChatFormat, window: int | None) -> None:
+        chat.date = self.options.date or chat.date
+        self.chat = chat
+        self.window = Window(chat, window, self._claims)
+        self.label_fitter = LabelFitter(chat.tokenizer)
 
     def _claims(self) -> Iterator[Claim]:
         for row in counting(self.rows(), "Measuring documents", "rows"):
@@ -71,10 +119,10 @@ class Workload:
                     yield from task.claims(row, self.window)
 
 
-def _window_size(job: Job, model: ModelInfo) -> int | None:
-    if job.max_context and model.window and job.max_context > model.window:
-        raise JobError(f"max_context is {job.max_context:,}, but the model's window is {model.window:,}")
-    size = job.max_context or model.window
+def _window_size(job: Job, window: int | None) -> int | None:
+    if job.max_context and window and job.max_context > window:
+        raise JobError(f"max_context is {job.max_context:,}, but the model's window is {window:,}")
+    size = job.max_context or window
     for name in job.tasks:
         if size and (tokens := job.fitting(name).note_tokens) and 4 * tokens > size:
             raise JobError(
@@ -82,12 +130,3 @@ def _window_size(job: Job, model: ModelInfo) -> int | None:
                 "so that two notes and their summary fit in one request"
             )
     return size
-
-
-def _inspect_model(job: Job, options: Options) -> ModelInfo:
-    if options.model:
-        revision = job.revision if options.model == job.model else None
-        return ModelInfo.inspect(options.model, revision, Path.cwd(), options)
-    if not job.model:
-        raise JobError("the job has no model: pass --model with a hub name or a folder, or set the 'model' key")
-    return ModelInfo.inspect(job.model, job.revision, job.folder, options)

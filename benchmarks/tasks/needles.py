@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from benchmarks.tasks.facts import TEST, TUNING, Fact
 from prefixflow.pipeline import Job, run_job
 from prefixflow.pipeline.fitting.chunks import SENTENCE_END, split
-from prefixflow.pipeline.prompts.tokenizer import Tokenizer
+from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
 
 CHUNKS, CHUNK_TOKENS, WINDOW = 20, 200, 512
 PLACES = (0.02, 0.5, 0.97)
@@ -24,7 +24,7 @@ WAYS: dict[str, dict[str, Any]] = {
 TRIALS = ("best own", "retrieve own", "all own", "best reworded", "retrieve reworded", "best absent")
 
 
-def planted(tokenizer: Tokenizer, text: str, facts: list[Fact]) -> str:
+def planted(tokenizer: ModelTokenizer, text: str, facts: list[Fact]) -> str:
     """A document of `CHUNKS` chunks, with a fact after the sentence nearest to each of `PLACES`."""
     for length in range(CHUNKS * CHUNK_TOKENS * 6, 0, -100):
         ends = [found.end() for found in SENTENCE_END.finditer(text, 0, length)]
@@ -37,7 +37,7 @@ def planted(tokenizer: Tokenizer, text: str, facts: list[Fact]) -> str:
     raise ValueError("the text has no sentences")
 
 
-def build_table(tokenizer: Tokenizer, texts: list[str], facts: list[Fact]) -> pl.DataFrame:
+def build_table(tokenizer: ModelTokenizer, texts: list[str], facts: list[Fact]) -> pl.DataFrame:
     """A row for each document. Its absent facts are those of the next one."""
     rows = []
     for first, text in zip(range(0, len(facts), len(PLACES)), texts, strict=False):
@@ -60,7 +60,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     texts, facts = pl.read_parquet(arguments.documents)["text"].to_list(), TUNING if arguments.tuning else TEST
-    tokenizer = Tokenizer(AutoTokenizer.from_pretrained(arguments.model).backend_tokenizer, ())
+    tokenizer = ModelTokenizer(AutoTokenizer.from_pretrained(arguments.model).backend_tokenizer, ())
     table = build_table(tokenizer, texts[::-1] if arguments.tuning else texts, facts)
     trials = arguments.trial or TRIALS
     tasks = {

@@ -41,6 +41,15 @@ def sliding_window(config: PreTrainedConfig, layer: int) -> int | None:
     return (text.sliding_window or None) if hasattr(type(text), "sliding_window") else None
 
 
+def kv_elements_per_token(config: PreTrainedConfig) -> int:
+    """For planning, from the usual keys. The engine takes the true shapes from the model itself."""
+    text = config.get_text_config()
+    if not (heads := getattr(text, "num_attention_heads", 0)):
+        return 0
+    size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return int(2 * text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * size)
+
+
 def end_tokens(model: PreTrainedModel) -> frozenset[int]:
     named = getattr(model.generation_config, "eos_token_id", None)
     if named is None:

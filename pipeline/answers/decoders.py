@@ -19,7 +19,7 @@ from prefixflow.pipeline.answers.grammar import Grammars
 from prefixflow.pipeline.answers.schema import Schema
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.prompts.template import to_json
-from prefixflow.pipeline.prompts.tokenizer import Tokenizer
+from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
@@ -34,7 +34,7 @@ class Outcome:
 
 
 class Decoders:
-    def __init__(self, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer: ModelTokenizer, end_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._end_tokens = end_tokens
         self._decoder = lru_cache(maxsize=256)(self._build)

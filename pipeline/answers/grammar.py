@@ -11,7 +11,7 @@ from prefixflow.engine.decoding.constrained import Matcher
 from prefixflow.engine.errors import RequestError
 from prefixflow.pipeline.answers.schema import JsonSchema, Schema, subschemas
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.prompts.tokenizer import Tokenizer
+from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
 
 _COMBINERS = {"allOf", "anyOf", "oneOf", "$ref"}
 
@@ -25,7 +25,7 @@ def check_schema(schema: Any) -> None:
 
 
 class Grammars:
-    def __init__(self, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer: ModelTokenizer, end_tokens: Collection[int]) -> None:
         """Raises `JobError` if the bytes of the tokenizer's tokens cannot be known."""
         try:
             self._tokenizer = LLTokenizer(_definition(tokenizer), eos_token=sorted(end_tokens) or None)
@@ -64,7 +64,7 @@ class SchemaMatcher:
             raise RequestError("grammar_error", f"the grammar failed: {self._matcher.get_error().splitlines()[0]}")
 
 
-def _definition(tokenizer: Tokenizer) -> str:
+def _definition(tokenizer: ModelTokenizer) -> str:
     """The tokenizer in a form that llguidance reads rightly."""
     definition = json.loads(tokenizer.definition())
     # It knows SentencePiece's mark for a space only in this spelling.

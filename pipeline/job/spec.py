@@ -24,16 +24,12 @@ from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.job.sampling import SamplingSettings, as_list
 from prefixflow.pipeline.job.yaml_file import read_yaml
 from prefixflow.pipeline.tables.table import to_arrow
-from prefixflow.pipeline.validation import Settings, explain
+from prefixflow.pipeline.validation import PathText, Settings, explain, path_as_text
 
 logger = logging.getLogger(__name__)
 
 Layout = Literal["task_first", "document_first"]
 _NOT_TEMPLATE_VARIABLES = {"conversation", "messages", "tokenize", "tools"}
-
-
-def _path_as_text(value: Any) -> Any:
-    return str(value) if isinstance(value, Path) else value
 
 
 def _new_names(keep: Any) -> Any:
@@ -46,21 +42,18 @@ def _new_names(keep: Any) -> Any:
     return dict(pairs)
 
 
-PathText = Annotated[str, BeforeValidator(_path_as_text)]
-
-
 def _label_list(value: Any) -> Any:
     """An enum, a set, a series or an array as a list, in an order that does not change from run to run."""
     if isinstance(value, Set):
         return sorted(value, key=str)
     if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
         return [label.item() if isinstance(label, np.generic) else label for label in value]
-    return _path_as_text(value)
+    return path_as_text(value)
 
 
 def _schema_of(value: Any) -> Any:
     is_class = isinstance(value, type) and issubclass(value, BaseModel)
-    return value.model_json_schema() if is_class else _path_as_text(value)
+    return value.model_json_schema() if is_class else path_as_text(value)
 
 
 def _example_rows(value: Any) -> Any:

@@ -1,14 +1,19 @@
 """Plans a round: every request of every task in one tree order, with the totals."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
+from prefixflow.pipeline.planning.branches import TreeTop
 from prefixflow.pipeline.planning.front_coding import with_shared
 from prefixflow.pipeline.planning.requests import Draft, draft_requests, plan_batches
 from prefixflow.pipeline.planning.sorter import TreeSorter
+from prefixflow.pipeline.planning.traffic import TrafficLog
 from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.records import TOKEN_BYTES, Entry, Planned
+from prefixflow.pipeline.results.failures import Failures
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.task import Ask
 from prefixflow.pipeline.workload import Workload
@@ -24,7 +29,8 @@ class Planner:
         self.requests: Counter[str] = Counter()
         self.prompt_tokens: Counter[str] = Counter()
         """These two are by task."""
-        self.tree_tokens = 0
+        self.traffic = TrafficLog().traffic()
+        self.tree: list[dict[str, Any]] = []
         self.note_tokens = 0
         """The most that this round's notes can take. If there are any, another round follows."""
         self.overflows: Counter[tuple[str, str]] = Counter()
@@ -47,10 +53,13 @@ class Planner:
             self.note_tokens += sum(request.max_tokens for request in runnable if request.stage != "answer")
             self._sorter.add(runnable)
         ordered = counting(self._sorter.sorted(), "Sorting", "requests", self.requests.total())
+        log, top = TrafficLog(), TreeTop()
         for request, shared in with_shared(ordered):
             self.prompt_tokens[request.task] += len(request.prompt) // TOKEN_BYTES
-            self.tree_tokens += len(request.prompt) // TOKEN_BYTES - shared
+            log.add(request, shared)
+            top.add(request, shared)
             yield request, shared
+        self.traffic, self.tree = log.traffic(), top.nodes(self._workload.chat.tokenizer.decode)
 
     def _count_rows(self) -> Iterator[Row]:
         for row in counting(self._workload.rows(), "Planning", "rows"):
@@ -66,3 +75,12 @@ class Planner:
         if self._last_overflow.get((task, action)) != row:
             self._last_overflow[task, action] = row
             self.overflows[task, action] += 1
+
+
+def first_round(workload: Workload) -> tuple[Planner, Failures]:
+    """Plan the first round for its totals alone."""
+    failures = Failures()
+    with TemporaryDirectory(prefix="prefixflow-") as scratch:
+        planner = Planner(workload, Path(scratch))
+        deque(planner.plan((), failures.add), maxlen=0)
+    return planner, failures

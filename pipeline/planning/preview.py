@@ -1,25 +1,23 @@
-"""What a job would do, found without loading weights."""
+"""What a job would do and cost, found without loading weights."""
 
-from collections import deque
+import datetime
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.advice.warnings import job_warnings, price_warnings
+from prefixflow.pipeline.costs.bills import bill, describe
+from prefixflow.pipeline.costs.prices import Price, load_prices
 from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.options import Options
-from prefixflow.pipeline.planning.planner import Planner
-from prefixflow.pipeline.planning.requests import draft_requests, encode_prompts, plan_batches
-from prefixflow.pipeline.records import Entry, Planned
-from prefixflow.pipeline.results.failures import Failures
-from prefixflow.pipeline.tasks.task import Ask
+from prefixflow.pipeline.options import Options, Pricing
+from prefixflow.pipeline.planning.planner import Planner, first_round
+from prefixflow.pipeline.planning.shown import prompts_of
+from prefixflow.pipeline.planning.traffic import Traffic
+from prefixflow.pipeline.prompts.provider import ProviderChat, RoughTokenizer, openai_chat
 from prefixflow.pipeline.workload import Workload
 
-_DATE_WARNING = (
-    "The model's chat template puts today's date in every prompt, so one night's prompts never match the next "
-    "night's, and no stored result can answer them. Pin the date with --date."
-)
+_FULL_BATCH = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,81 +31,95 @@ class Plan:
     prompt_tokens: int
     computed_tokens: int
     """The least that any engine must compute: the size of the prefix tree, or with caching off every token."""
+    tokenizer: str
+    """What counted them: `model`, or for a job without one `tiktoken` or `estimate`."""
     layout: str | None
     tasks: list[dict[str, Any]]
+    tree: list[dict[str, Any]]
+    """The shared nodes that save most, depth first."""
+    kv_bytes: dict[str, int] | None
+    """The `least` KV memory with which every request runs, and what a `full_batch` takes."""
     overflow: list[dict[str, Any]]
     """The rows that do not fit the window, by `task` and by the `action` that will be taken."""
     estimated_later_tokens: int
     """Later rounds depend on answers, so the other figures leave them out. This is their notes at full length."""
     errors: list[dict[str, Any]]
     warnings: list[dict[str, Any]]
+    prices: list[dict[str, Any]] | None = None
     prompts: list[dict[str, Any]] | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "prompts" or value is not None}
+        return {key: v for key, v in asdict(self).items() if v is not None or key not in ("prices", "prompts")}
 
 
-def plan_job(job: Job | str | Path, *, show: int | None = None, **options: Any) -> Plan:
+def plan_job(
+    job: Job | str | Path,
+    *,
+    show: int | None = None,
+    price: str | Sequence[str] = (),
+    hourly_price: float | None = None,
+    **options: Any,
+) -> Plan:
     """Count a job's tokens and what they share. Loads no weights and keeps no files.
 
     Args:
         job: A `Job`, or the path of a job file or a request table.
         show: A row, counted from 0, whose prompts to include exactly as the model gets them.
+        price: `PROVIDER:MODEL` or a file of rates, or several. With one, the job needs no model.
+        hourly_price: Dollars an hour for your own machine. Each price then says how long a run may take to beat it.
         options: The options of the command, with underscores: `model`, `input`, `limit` and so on.
 
     Raises:
         JobError: The job, its input or an option is wrong.
     """
-    workload = Workload(job, Options.of(**options))
-    prompts = None if show is None else _prompts_of(workload, show)
-    failures = Failures()
-    with TemporaryDirectory(prefix="prefixflow-") as scratch:
-        planner = Planner(workload, Path(scratch))
-        deque(planner.plan((), failures.add), maxlen=0)
-    dated = workload.chat.uses_date and workload.options.date is None
+    given, pricing = Options.of(**options), Pricing.of(price=price, hourly_price=hourly_price)
+    prices = load_prices(pricing.price, given.date or datetime.date.today())
+    chats = {each.name: chat for each in prices if each.openai_model and (chat := openai_chat(each.openai_model))}
+    stand_in = next(iter(chats.values()), ProviderChat(RoughTokenizer())) if prices else None
+    workload = Workload(job, given, stand_in)
+    prompts = None if show is None else prompts_of(workload, show)
+    planner, failures = first_round(workload)
+    traffic = planner.traffic
+    warnings, priced = job_warnings(workload, traffic, planner.rows), []
+    for each in prices:
+        chat = chats.get(each.name)
+        own = traffic if chat in (None, workload.chat) else first_round(workload.with_chat(chat))[0].traffic
+        warnings += price_warnings(own, each)
+        is_exact = chat is not None and not (given.raw or workload.job.tools or "tools" in workload.prompt_columns)
+        priced.append(_priced(own, each, is_exact, planner.note_tokens, pricing.hourly_price))
+
     return Plan(
         rows=planner.rows,
         requests=planner.requests.total(),
         failed_rows=failures.rows,
         prompt_tokens=planner.prompt_tokens.total(),
-        computed_tokens=planner.prompt_tokens.total() if workload.options.cache == "off" else planner.tree_tokens,
+        computed_tokens=planner.prompt_tokens.total() - (0 if given.cache == "off" else int(traffic.shared.sum())),
+        tokenizer="model" if workload.chat is not stand_in else "tiktoken" if chats else "estimate",
         layout=workload.job.chosen_layout if workload.job.tasks else None,
-        tasks=[
-            {"task": name, "requests": planner.requests[name], "prompt_tokens": planner.prompt_tokens[name]}
-            for name in (task.name for task in workload.tasks)
-        ],
+        tasks=list(_tasks(workload, planner)),
+        tree=planner.tree,
+        kv_bytes=None if workload.chat is stand_in else _kv_bytes(traffic, workload.model.kv_bytes_per_token),
         overflow=[{"task": task, "action": action, "rows": rows} for (task, action), rows in planner.overflows.items()],
         estimated_later_tokens=planner.note_tokens,
         errors=failures.commonest(),
-        warnings=[{"code": "date_in_chat_template", "message": _DATE_WARNING}] if dated else [],
+        warnings=warnings,
+        prices=priced or None,
         prompts=prompts,
     )
 
 
-def _prompts_of(workload: Workload, index: int) -> list[dict[str, Any]]:
-    row = None
-    for row in workload.rows():
-        if row.index == index:
-            break
-    else:
-        rows = row.index + 1 if row else 0
-        raise JobError(f"--show: there is no row {index}; the input has {rows:,} rows, counted from 0")
-    drafts = list(draft_requests(workload, [row]))
-    records = [record for batch in plan_batches(workload, drafts) for record in batch]
-    return [
-        {
-            "task": record.task,
-            "stage": record.stage,
-            "text": workload.chat.tokenizer.unescape(ask.text) if isinstance(ask, Ask) else None,
-            "token_ids": _token_ids(workload, ask, record) if isinstance(ask, Ask) else [],
-            "error": record.error if isinstance(record, Entry) else None,
-        }
-        for (_, _, ask), record in zip(drafts, records, strict=True)
-    ]
+def _priced(traffic: Traffic, price: Price, is_exact: bool, later_tokens: int, hourly: float | None) -> dict[str, Any]:
+    totals = {scenario: float(dollars.sum()) for scenario, dollars in bill(traffic, price).items()}
+    entry = describe(price, totals, exact_tokens=is_exact, measured=False)
+    if later_tokens:
+        entry["notes"].append("Only the first round is priced: later ones depend on its answers.")
+    return entry | ({"break_even_seconds": 3600 * min(totals.values()) / hourly} if hourly else {})
 
 
-def _token_ids(workload: Workload, ask: Ask, record: Planned | Entry) -> list[int]:
-    """What the model gets or, for a refused request, what it would have got."""
-    tokens = record.tokens() if isinstance(record, Planned) else encode_prompts(workload, [ask.text])[0]
-    ids: list[int] = tokens.tolist()
-    return ids
+def _tasks(workload: Workload, planner: Planner) -> Iterator[dict[str, Any]]:
+    for name in (task.name for task in workload.tasks):
+        yield {"task": name, "requests": planner.requests[name], "prompt_tokens": planner.prompt_tokens[name]}
+
+
+def _kv_bytes(traffic: Traffic, per_token: int) -> dict[str, int]:
+    return {"least": traffic.kv_tokens(1) * per_token, "full_batch": traffic.kv_tokens(_FULL_BATCH) * per_token}

@@ -4,13 +4,13 @@ import datetime
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.prompts.layout import paragraphs
 from prefixflow.pipeline.prompts.messages import Message, Tool, calls_as_text
 from prefixflow.pipeline.prompts.template import to_json
-from prefixflow.pipeline.prompts.tokenizer import Tokenizer
+from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer, Tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -25,7 +25,22 @@ _PROBE_TOOL = {
 _PROBE_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
 
 
-class ChatFormat:
+class ChatFormat(Protocol):
+    raw: bool
+    has_template: bool
+    date: datetime.date
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def uses_date(self) -> bool: ...
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        """The prompt, with users' text escaped unless the run is raw. Raises `RowError`."""
+
+
+class ModelChat:
     def __init__(self, source: "PreTrainedTokenizerFast", options: Mapping[str, Any], raw: bool) -> None:
         self._source, self._options = source, options
         self.raw = raw
@@ -38,7 +53,7 @@ class ChatFormat:
         controls = [
             token.content for token in added if token.special or (token.content in frame and token.content.strip())
         ]
-        self.tokenizer = Tokenizer(source.backend_tokenizer, controls)
+        self.tokenizer = ModelTokenizer(source.backend_tokenizer, controls)
         self._shows_tools = _PROBE in self._probe([_QUESTION], [_PROBE_TOOL])
         call = {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}
         result = {"role": "tool", "content": "1", "tool_call_id": _PROBE_CALL["id"]}
@@ -49,10 +64,9 @@ class ChatFormat:
         return self.has_template and "strftime_now" in str(self._source.chat_template)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
-        """The prompt, with users' text escaped unless the run is raw. Raises `RowError`."""
         # A template that does not know tools would drop them in silence, so they go in as text.
         if tools and not self._shows_tools:
-            messages, tools = _with_tools_as_text(messages, tools), ()
+            messages, tools = with_tools_as_text(messages, tools), ()
         if not self._shows_calls:
             messages = [calls_as_text(message) for message in messages]
         if not self.raw:
@@ -84,7 +98,7 @@ def _with_date(template: str, date: datetime.date) -> str:
     return _CLOCK_CALL.sub(lambda call: f"({date.strftime(call[1])})", template)
 
 
-def _with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
     text = "\n".join(["You can call these tools:", *map(to_json, tools)])
     if messages[0]["role"] == "system":
         return [{**messages[0], "content": paragraphs(messages[0]["content"], text)}, *messages[1:]]

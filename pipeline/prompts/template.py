@@ -92,6 +92,10 @@ class Template:
         self.in_single_braces: list[str] = _SINGLE_BRACES.findall(source)
         self._fixed: str | None = None
 
+    def place_of(self, name: str) -> str:
+        line = min(node.lineno for node in self._syntax.find_all(nodes.Name) if node.name == name)
+        return f"{self.place}, line {line}, at {{{{ {name} }}}}"
+
     def render(self, values: Mapping[str, Any]) -> str:
         """`values` has each of `names`. Raises `RowError`."""
         if self._fixed is not None:

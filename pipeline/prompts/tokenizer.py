@@ -1,4 +1,4 @@
-"""The model's tokenizer, with a way to say that a control token's spelling is only text.
+"""A tokenizer, with a way to say that a control token's spelling is only text.
 
 A prompt is one string on its way through the chat template. Users' text is escaped first: a mark goes inside each
 control token that it spells. Encoding removes the marks and gives those spellings the tokens of ordinary text.
@@ -7,6 +7,7 @@ control token that it spells. Encoding removes the marks and gives those spellin
 import json
 import re
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
@@ -20,17 +21,13 @@ WORD_END = r"[^\W\d_](?=[ \n,.\u3001\u3002\uff0c])"
 _WORD_END = re.compile(WORD_END)
 
 
-class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, control_tokens: Collection[str]) -> None:
-        backend.no_truncation()
-        backend.no_padding()
-        self._backend = backend
+class Tokenizer(ABC):
+    def __init__(self, control_tokens: Collection[str]) -> None:
         self._controls = sorted((token for token in control_tokens if len(token) > 1), key=len, reverse=True)
         spellings = "|".join(map(re.escape, self._controls)) or "(?!)"
         self._control = re.compile(spellings)
         self._control_start = re.compile(f"(?={spellings})(.)", re.DOTALL)
-        bare, framed = (backend.encode("a", add_special_tokens=add).ids for add in (False, True))
-        self.start_tokens: list[int] = framed[: framed.index(bare[0])] if bare else []
+        self.start_tokens: list[int] = []
         """What the tokenizer puts before a text that no chat template has framed."""
 
     def escape(self, value: Any) -> Any:
@@ -50,11 +47,6 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self.encode_many([text])[0]
 
-    def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
-        plain = ["" if _MARK in text else text for text in texts]
-        encodings = self._backend.encode_batch_fast(plain, add_special_tokens=False)
-        return [self._encode_marked(t) if _MARK in t else e.ids for t, e in zip(texts, encodings, strict=True)]
-
     def count(self, text: str) -> int:
         """The number of tokens. A long text is counted in blocks, since encoding takes a hundred times its memory."""
         total = start = 0
@@ -66,8 +58,32 @@ class Tokenizer:
             total, start = total + len(block) - len(before), end
         return total
 
+    @abstractmethod
+    def encode_many(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    @abstractmethod
     def token_starts(self, text: str) -> list[int]:
-        """The character at which each token starts. Control tokens count as such."""
+        """The character at which each token starts, in a text that is not escaped."""
+
+    @abstractmethod
+    def decode(self, tokens: Sequence[int], *, control_tokens: bool = False) -> str: ...
+
+
+class ModelTokenizer(Tokenizer):
+    def __init__(self, backend: tokenizers.Tokenizer, control_tokens: Collection[str]) -> None:
+        super().__init__(control_tokens)
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        bare, framed = (backend.encode("a", add_special_tokens=add).ids for add in (False, True))
+        self.start_tokens = framed[: framed.index(bare[0])] if bare else []
+
+    def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
+        plain = ["" if _MARK in text else text for text in texts]
+        encodings = self._backend.encode_batch_fast(plain, add_special_tokens=False)
+        return [self._encode_marked(t) if _MARK in t else e.ids for t, e in zip(texts, encodings, strict=True)]
+
+    def token_starts(self, text: str) -> list[int]:
         return [start for start, _ in self._backend.encode(text, add_special_tokens=False).offsets]
 
     def decode(self, tokens: Sequence[int], *, control_tokens: bool = False) -> str:

@@ -23,6 +23,8 @@ def summarize(
     seconds += sum(e.load_seconds + e.engine_seconds for e in efforts if e.attempt != attempt)
     seconds += sum(planned.seconds for planned in rounds if planned.attempt != attempt)
     spent = {"total": seconds, "plan": sum(planned.seconds for planned in rounds), "load": load, "engine": engine}
+    decode = sum(effort.decode_seconds for effort in efforts)
+    spent |= {"prefill": engine - decode, "decode": decode}
     discarded = sum(effort.discarded_tokens for effort in efforts)
     model, options = workload.model, workload.options
     return {
@@ -53,4 +55,5 @@ def summarize(
         "date": manifest["date"],
         "options": options.model_dump(mode="json", include={"limit", "max_tokens", "raw"}, exclude_defaults=True),
         "versions": {"python": python_version()} | {package: version(package) for package in _PACKAGES},
+        **rounds[0].insights,
     }

@@ -1,24 +1,31 @@
 """One round in the run folder: its plan, its shards of requests, and their answers."""
 
 import json
+import logging
 import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prefixflow.pipeline.planning.front_coding import read_requests, write_requests
+from prefixflow.pipeline.advice.warnings import job_warnings
+from prefixflow.pipeline.planning.front_coding import read_requests, with_shared, write_requests
 from prefixflow.pipeline.planning.planner import Planner
 from prefixflow.pipeline.planning.shards import SHARD_SECONDS, cut_shards
+from prefixflow.pipeline.planning.traffic import Traffic, TrafficLog
 from prefixflow.pipeline.records import Entry, Planned, from_batches, schema_of, to_table
 from prefixflow.pipeline.store.durable import durable, is_whole_parquet, read_json, write_json
 from prefixflow.pipeline.workload import Workload
+
+logger = logging.getLogger(__name__)
 
 _ENTRIES = schema_of(Entry)
 _BUCKET_REQUESTS = 100_000
@@ -33,6 +40,8 @@ class Effort:
     forward: str
     load_seconds: float
     engine_seconds: float
+    decode_seconds: float
+    """Of the engine's: each step is divided by its tokens."""
     discarded_tokens: int
 
 
@@ -45,6 +54,8 @@ class Round:
         self._refused = self._folder / "refused.parquet"
         self.rows, self.seconds, self.attempt = 0, 0.0, ""
         self.is_last = True
+        self.insights: dict[str, Any] = {}
+        """For the first round, its `tree` and the job's `warnings`."""
         self.shards: list[int] = []
         """The number of requests in each."""
 
@@ -53,7 +64,7 @@ class Round:
         if (plan := read_json(self._folder / "plan.json")) is None:
             return False
         self.rows, self.seconds, self.attempt, self.shards = (plan[k] for k in ("rows", "seconds", "attempt", "shards"))
-        self.is_last = plan["is_last"]
+        self.is_last, self.insights = plan["is_last"], plan["insights"]
         files = [self._refused, *map(self._requests_path, self.pending)]
         return all(map(is_whole_parquet, files))
 
@@ -74,10 +85,14 @@ class Round:
                 with durable(self._requests_path(len(self.shards))) as file:
                     write_requests(file, shard)
                 self.shards.append(len(shard))
+        if not earlier:
+            self.insights = {"tree": planner.tree, "warnings": job_warnings(workload, planner.traffic, planner.rows)}
+            for warning in self.insights["warnings"]:
+                logger.warning("%s (%s)", warning["message"], warning["code"])
         self.rows, self.seconds, self.attempt = planner.rows, time.perf_counter() - started, attempt
         self.is_last = planner.note_tokens == 0
         plan = {"rows": self.rows, "seconds": self.seconds, "attempt": attempt, "shards": self.shards}
-        write_json(self._folder / "plan.json", plan | {"is_last": self.is_last})
+        write_json(self._folder / "plan.json", plan | {"is_last": self.is_last, "insights": self.insights})
 
     @property
     def pending(self) -> list[int]:
@@ -86,6 +101,12 @@ class Round:
 
     def requests(self, shard: int) -> list[Planned]:
         return list(read_requests(self._requests_path(shard)))
+
+    def traffic(self) -> Traffic:
+        log = TrafficLog()
+        for request, shared in with_shared(chain.from_iterable(map(self.requests, range(len(self.shards))))):
+            log.add(request, shared)
+        return log.traffic()
 
     def store(self, shard: int, entries: Sequence[Entry], effort: Effort) -> None:
         table = to_table(entries, _ENTRIES).replace_schema_metadata({"effort": json.dumps(asdict(effort))})

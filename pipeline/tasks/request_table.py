@@ -48,6 +48,7 @@ class RequestTableTask:
         self.columns = [name for name in _COLUMNS if name in names] + self._settings
         self.output = TextOutput(self.name, "finish_reason", *(["probability"] if "labels" in names else []))
         self.expected = "expected" if "expected" in names else None
+        self.places: dict[str, str] = {}
         self._structs = {f.name for f in table.schema_of(["labels", "schema"]) if pa.types.is_struct(f.type)}
         for name in _NOT_READ.keys() & names:
             logger.warning("The column '%s' is not read. %s", name, _NOT_READ[name])

@@ -23,6 +23,9 @@ class Ask:
     text: str
     """The whole prompt, with users' text escaped."""
     decoding: Decoding
+    messages: Sequence[Message] = ()
+    tools: Sequence[Tool] = ()
+    """What `text` was rendered from."""
     stage: str = "answer"
     span: tuple[int, int] | None = None
     """The characters of the long text that it is about."""
@@ -49,7 +52,7 @@ def ask_for(messages: Sequence[Message], tools: Sequence[Tool], decoding: Decodi
     # Where no template opens the answer, a label would run into the prompt's last word. A raw prompt is left alone.
     if decoding.labels and not chat.has_template and not chat.raw and not text[-1:].isspace():
         text += " "
-    return Ask(text, decoding)
+    return Ask(text, decoding, messages, tools)
 
 
 class Output(Protocol):
@@ -69,6 +72,10 @@ class RowTask(Protocol):
     @property
     def columns(self) -> Sequence[str]:
         """The input columns that it reads."""
+
+    @property
+    def places(self) -> Mapping[str, str]:
+        """Where the job puts each column into the prompt."""
 
     @property
     def output(self) -> Output: ...

@@ -74,6 +74,9 @@ class TemplatedTask:
         self.columns = self._template_columns + whole
         self.uses_date = "date" not in table.names and any("date" in template.names for template in every)
         self._check_intent(every, table)
+        self.places = {column: f"the column '{column}'" for column in whole}
+        for template in reversed(templates):
+            self.places |= {name: template.place_of(name) for name in template.names if name in self._template_columns}
 
     def decoding(self, row: Row) -> Decoding:
         return self._kind.decoding

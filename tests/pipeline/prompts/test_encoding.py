@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 from transformers import AutoTokenizer
 
-from prefixflow.pipeline.prompts.chat import ChatFormat
+from prefixflow.pipeline.prompts.chat import ModelChat
 from prefixflow.pipeline.prompts.encoding import encode_shared
 from tests.tiny import END_OF_TEXT, SENTENCES, TURN_END, TURN_START, build_tokenizer
 
@@ -20,7 +20,7 @@ def load(kind):
         source = AutoTokenizer.from_pretrained(kind)
     else:
         source = build_tokenizer(kind, adds_start_token=kind == "metaspace")
-    return source, ChatFormat(source, {}, raw=False).tokenizer
+    return source, ModelChat(source, {}, raw=False).tokenizer
 
 
 def family(draw, controls):

@@ -1,0 +1,75 @@
+"""`prefixflow compare`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.table import Column
+
+from prefixflow.cli import options
+from prefixflow.cli.exits import Status, exit_on_error, exit_on_signal
+from prefixflow.cli.prices import print_prices
+from prefixflow.cli.terminal import print_errors, print_table, print_text
+
+
+def compare(
+    job: options.JobPath,
+    output: Annotated[
+        str | None,
+        typer.Option("-o", "--output", metavar="DIR", help="Default: runs/<job name>-compare-<fingerprint>."),
+    ] = None,
+    sample: Annotated[
+        int | None, typer.Option(metavar="N", help="Run whole prefix groups of about N rows, and extrapolate.")
+    ] = None,
+    price: options.Price = None,
+    hourly_price: options.HourlyPrice = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", hidden=True)] = False,
+    model: options.Model = None,
+    input: options.Input = None,
+    limit: options.Limit = None,
+    max_tokens: options.MaxTokens = None,
+    raw: options.Raw = False,
+    date: options.Date = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    attention: options.Attention = None,
+    kv_memory: options.KvMemory = None,
+    shard_rows: options.ShardRows = None,
+    max_failed: options.MaxFailed = None,
+    no_prefect: Annotated[bool, typer.Option("--no-prefect", hidden=True)] = False,
+) -> None:
+    """Run a job with caching off and on. Write compare.json and report.html."""
+    # The hidden options are what a comparison does anyway, so that a command line of `run` works here too.
+    given = options.given(sample=sample, price=price, hourly_price=hourly_price, max_failed=max_failed)
+    given |= options.given(model=model, input=input, limit=limit, max_tokens=max_tokens, raw=raw, date=date)
+    given |= options.given(device=device, dtype=dtype, attention=attention, kv_memory=kv_memory, shard_rows=shard_rows)
+    with exit_on_signal(), exit_on_error():
+        from prefixflow.pipeline import compare_job
+
+        comparison = compare_job(job, output, **given)
+        _print_comparison(comparison)
+    if not comparison["ok"]:
+        raise typer.Exit(Status.TOO_MANY_FAILED_ROWS)
+
+
+def _print_comparison(comparison: Mapping[str, Any]) -> None:
+    from prefixflow.pipeline.costs.bills import money
+
+    runs = comparison["off"], comparison["on"]
+    rows = [(f"{kind} tokens", *(f"{run[f'{kind}_tokens']:,}" for run in runs)) for kind in ("computed", "decode")]
+    for phase in ("prefill", "decode", "engine"):
+        rows.append((f"{phase} seconds", *(f"{run['seconds'][phase]:,.1f}" for run in runs)))
+    if "usd_on" in comparison:
+        rows.append(("this machine", money(comparison["usd_off"]), money(comparison["usd_on"])))
+    print_errors(comparison["on"]["errors"])
+    print_table("Caching", rows, [Column(), Column("off", justify="right"), Column("on", justify="right")])
+    print_prices(comparison["prices"])
+    if comparison["same_answers"] is not None:
+        print_text(f"Speed-up: {comparison['speedup']:.1f} times. Same answers: {comparison['same_answers']:.2%}.")
+    if whole := comparison["extrapolated"]:
+        print_text(
+            f"That is a sample of {runs[1]['rows']:,} rows. Extrapolated to all {whole['rows']:,}: "
+            f"{whole['off_seconds']:,.0f} seconds with caching off, {whole['on_seconds']:,.0f} with it on."
+        )
+    print_text(f"Report: {Path(comparison['folder'], 'report.html')}")

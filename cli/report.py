@@ -1,0 +1,26 @@
+"""`prefixflow report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from prefixflow.cli import options
+from prefixflow.cli.exits import exit_on_error, exit_on_signal
+from prefixflow.cli.terminal import print_text
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Finished run folders. Several show a trend.")],
+    output: Annotated[
+        str | None, typer.Option("-o", "--output", metavar="DIR", help="Where to write. Default: the last run folder.")
+    ] = None,
+    price: options.Price = None,
+    hourly_price: options.HourlyPrice = None,
+) -> None:
+    """Write report.html and costs.parquet for finished runs."""
+    with exit_on_signal(), exit_on_error():
+        from prefixflow.pipeline import report_runs
+
+        page = report_runs(runs, output, **options.given(price=price, hourly_price=hourly_price))
+    print_text(f"Report: {page}")

@@ -1,0 +1,94 @@
+"""A value that changes early in the prompt, ahead of text that could have been shared."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+from prefixflow.pipeline.advice.sample import Conversation, Finding, Sample, tree_size
+from prefixflow.pipeline.fitting.chunks import SENTENCE_END
+from prefixflow.pipeline.prompts.encoding import shared_length
+from prefixflow.pipeline.tasks.task import RowTask
+
+_SENTENCES_TRIED = 4
+
+
+def ordering_findings(sample: Sample) -> Iterator[Finding]:
+    """For each task, move what follows the prompts' common beginning to their end, and see what that shares."""
+    by_place: dict[tuple[str, str], dict[int, Conversation]] = {}
+    for task in sample.workload.tasks:
+        members = [i for i, (name, _) in enumerate(sample.origins) if name == task.name and not sample.asks[i].span]
+        if len(members) > 1 and (found := _best_move(sample, task, members)):
+            by_place.setdefault(found[:2], {}).update(found[2])
+    for (code, place), moved in by_place.items():
+        if saved := sample.saving(sample.with_changes(moved), len(moved)):
+            if code == "variable_before_static":
+                cause = "a value that changes from row to row comes before text that every row has."
+                fix = "Move it, with its sentence or line, to the end of the prompt, or put the fixed text ahead of it."
+            else:
+                cause = "a value that differs in most rows comes before one that many rows share."
+                fix = "Put the shared text first, and this at the end of the prompt."
+            yield Finding(code, place, cause, fix, saved)
+
+
+def _best_move(sample: Sample, task: RowTask, members: list[int]) -> tuple[str, str, dict[int, Conversation]] | None:
+    conversations = [sample.asks[index].messages for index in members]
+    turns = zip(*conversations, strict=False)
+    turn = next((index for index, same in enumerate(turns) if len({m["content"] for m in same}) > 1), None)
+    if turn is None:
+        return None
+    contents = [messages[turn]["content"] for messages in conversations]
+    fork = _common_length(contents)
+    start = max((end.end() for end in SENTENCE_END.finditer(contents[0], 0, fork)), default=0)
+    fixed_end = _common_length([content[fork:][::-1] for content in contents])
+    cuts = [_sentence_end(fork, count) for count in range(_SENTENCES_TRIED)]
+    cuts.append(lambda content: _sentence_end(len(content) - fixed_end - 1, 0)(content))
+
+    def move(cut: Callable[[str], int]) -> dict[int, Conversation]:
+        return {
+            index: _moved(m, turn, start, cut(m[turn]["content"]))
+            for index, m in zip(members, conversations, strict=True)
+        }
+
+    moved = min(map(move, cuts), key=lambda moved: tree_size(_flat(list(moved.values()))))
+    before, after = _flat(conversations), _flat(list(moved.values()))
+    if (saved := tree_size(before) - tree_size(after)) <= 0:
+        return None
+    is_static = (_common_length(after) - _common_length(before)) * (len(members) - 1) >= saved / 2
+
+    column = _column_at(sample, task, members, contents[0][start:])
+    job = sample.workload.job
+    if column and column == job.document and job.chosen_layout == "document_first":
+        return None  # Whether the tasks' text should come first is a question of the layout.
+    role = conversations[0][turn]["role"]
+    place = task.places[column] if column else f"task '{task.name}', message {turn} ({role}), character {fork}"
+    return "variable_before_static" if is_static else "question_before_document", place, moved
+
+
+def _sentence_end(after: int, skipped: int) -> Callable[[str], int]:
+    def find(content: str) -> int:
+        found = next(islice(SENTENCE_END.finditer(content, max(0, after)), skipped, None), None)
+        return found.end() if found else len(content)
+
+    return find
+
+
+def _moved(messages: Conversation, turn: int, start: int, end: int) -> Conversation:
+    changed, content = [dict(message) for message in messages], messages[turn]["content"]
+    changed[turn]["content"] = content[:start] + content[end:].lstrip("\n" if start else None)
+    changed[-1]["content"] = f"{changed[-1]['content']}\n{content[start:end].strip()}".lstrip("\n")
+    return changed
+
+
+def _column_at(sample: Sample, task: RowTask, members: list[int], text: str) -> str | None:
+    """The column that varies and whose value in the first row comes first in `text`."""
+    rows = [sample.origins[index][1] for index in members]
+    varying = [column for column in task.places if any(row.cells[column] != rows[0].cells[column] for row in rows)]
+    found = {column: at for column in varying if (at := text.find(str(rows[0].cells[column]).strip()[:40])) >= 0}
+    return min(found, key=found.__getitem__, default=None)
+
+
+def _flat(conversations: Sequence[Conversation]) -> list[str]:
+    return ["\0".join(message["content"] for message in messages) for messages in conversations]
+
+
+def _common_length(texts: list[str]) -> int:
+    return shared_length(min(texts), max(texts))

@@ -1,0 +1,94 @@
+"""The first requests of a job, on which a fix can be tried."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, AnyStr
+
+from prefixflow.engine.tree import tree_order
+from prefixflow.pipeline.errors import RowError
+from prefixflow.pipeline.planning.requests import draft_requests, encode_prompts
+from prefixflow.pipeline.prompts.encoding import shared_length
+from prefixflow.pipeline.prompts.messages import Message
+from prefixflow.pipeline.records import TOKEN_BYTES
+from prefixflow.pipeline.tables.rows import Row
+from prefixflow.pipeline.tasks.task import Ask
+from prefixflow.pipeline.workload import Workload
+
+Conversation = Sequence[Message]
+
+_REQUESTS, _CHARACTERS = 2000, 8 << 20
+_LEAST_SHARE, _LEAST_TOKENS_A_REQUEST = 0.1, 24
+"""A fix is worth a warning if it saves this share of the computed tokens, and this many for each request it helps."""
+
+
+def tree_size(texts: Sequence[AnyStr]) -> int:
+    return sum(map(len, texts)) - sum(shared_length(*pair) for pair in pairwise(sorted(texts)))
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    place: str
+    cause: str
+    fix: str
+    wasted_tokens: int | None = None
+
+
+class Sample:
+    def __init__(self, workload: Workload, requests: int = _REQUESTS) -> None:
+        """As many requests as are cheap to try fixes on."""
+        self.workload = workload
+        self.asks: list[Ask] = []
+        self.origins: list[tuple[str, Row]] = []
+        self.rows = size = 0
+        for origin, row, ask in draft_requests(workload, workload.rows()):
+            if len(self.asks) == requests or size >= _CHARACTERS or row.index >= _REQUESTS:
+                break
+            self.rows = row.index + 1
+            if isinstance(ask, Ask) and len(ask.text) < _CHARACTERS:
+                self.asks.append(ask)
+                self.origins.append((origin.task, row))
+                size += len(ask.text)
+        self.texts = [ask.text for ask in self.asks]
+
+    @cached_property
+    def characters(self) -> int:
+        return tree_size(self.texts)
+
+    @cached_property
+    def tokens(self) -> int:
+        return self._tree_tokens(self.texts)
+
+    def with_changes(self, changed: dict[int, Conversation]) -> list[str]:
+        """The prompts, with some of their conversations replaced."""
+        texts = list(self.texts)
+        for index, messages in changed.items():
+            if messages != self.asks[index].messages:
+                with suppress(RowError):
+                    texts[index] = self.workload.chat.render(messages, self.asks[index].tools)
+        return texts
+
+    def saving(self, texts: Sequence[str], requests: int) -> int:
+        """The tokens saved if these were the prompts, or 0 if that is too little for so many `requests`."""
+        # Characters are counted first, so that a job with nothing to fix is never tokenized again.
+        if self.characters - tree_size(texts) < _LEAST_SHARE / 2 * self.characters:
+            return 0
+        saved = self.tokens - self._tree_tokens(texts)
+        return saved if saved >= max(_LEAST_SHARE * self.tokens, _LEAST_TOKENS_A_REQUEST * max(1, requests - 1)) else 0
+
+    def warning(self, finding: Finding, rows: int) -> dict[str, Any]:
+        """`rows` is the size of the whole input."""
+        scope = "" if self.rows >= rows else f" in the first {self.rows:,} of {rows:,} rows alone"
+        waste = f" That wastes {finding.wasted_tokens:,} tokens{scope}." if finding.wasted_tokens else ""
+        return warning(finding, waste) | {"sampled_rows": self.rows}
+
+    def _tree_tokens(self, texts: Sequence[str]) -> int:
+        return tree_size([tree_order(prompt) for prompt in encode_prompts(self.workload, list(texts))]) // TOKEN_BYTES
+
+
+def warning(finding: Finding, waste: str = "") -> dict[str, Any]:
+    message = f"{finding.place}: {finding.cause}{waste} {finding.fix}"
+    return {"code": finding.code, "message": message, "place": finding.place, "wasted_tokens": finding.wasted_tokens}

@@ -1,0 +1,57 @@
+"""All warnings about a job. None of them changes a prompt."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prefixflow.pipeline.advice.near_duplicates import near_duplicate_findings
+from prefixflow.pipeline.advice.ordering import ordering_findings
+from prefixflow.pipeline.advice.sample import Finding, Sample, warning
+from prefixflow.pipeline.costs.prices import Price
+from prefixflow.pipeline.planning.traffic import Traffic
+from prefixflow.pipeline.workload import Workload
+
+_LITTLE_REUSE = 0.2
+_WORTH_CACHING = 0.25
+_DATED = Finding(
+    "date_in_chat_template",
+    "the model's chat template",
+    "it puts today's date in every prompt, so no stored result of one night can answer the next night's.",
+    "Pin the date with --date.",
+)
+
+
+def job_warnings(workload: Workload, traffic: Traffic, rows: int) -> list[dict[str, Any]]:
+    sample = Sample(workload)
+    findings = [*ordering_findings(sample), *near_duplicate_findings(sample), *_other_layout(sample)]
+    warnings = [sample.warning(finding, rows) for finding in findings]
+    reuse = traffic.shared.sum() / max(1, traffic.length.sum())
+    if not warnings and len(traffic.length) > 1 and reuse < _LITTLE_REUSE:
+        cause = f"only {reuse:.0%} of the prompt tokens are shared, so caching will save no more than that."
+        fix = "It pays where rows share instructions, examples or a document."
+        warnings.append(warning(Finding("little_reuse", "the job", cause, fix)))
+    if workload.chat.uses_date and workload.options.date is None:
+        warnings.append(warning(_DATED))
+    return warnings
+
+
+def price_warnings(traffic: Traffic, price: Price) -> Iterator[dict[str, Any]]:
+    if price.rules is None:
+        return
+    minimum = price.rules.minimum_tokens
+    short = traffic.shared[traffic.shared < minimum]
+    if (lost := int(short.sum())) and lost >= _WORTH_CACHING * traffic.length.sum():
+        usual = int(short[short > 0].mean())
+        cause = f"requests share about {usual:,} tokens, but it caches nothing shorter than {minimum:,}."
+        fix = f"Share {minimum - usual:,} tokens more, such as examples, or pick a model with a lower minimum."
+        finding = Finding("below_provider_minimum", price.name, cause, fix, lost)
+        yield warning(finding, f" {lost:,} shared tokens are billed in full.")
+
+
+def _other_layout(sample: Sample) -> Iterator[Finding]:
+    job = sample.workload.job
+    if job.document:
+        other = "task_first" if job.chosen_layout == "document_first" else "document_first"
+        texts = Sample(sample.workload.with_layout(other), len(sample.texts)).texts
+        if len(texts) == len(sample.texts) and (saved := sample.saving(texts, 1)):
+            cause, fix = f"{job.chosen_layout} shares less here than {other} would.", f"Set layout: {other}."
+            yield Finding("other_layout_cheaper", "layout", cause, fix, saved)

@@ -1,0 +1,1 @@
+"""What the same requests would cost at a provider, with its cache and without."""

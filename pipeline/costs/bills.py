@@ -1,0 +1,67 @@
+"""Dollars for each request, in each scenario."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prefixflow.pipeline.costs.prices import Price, Tier
+from prefixflow.pipeline.costs.replay import Usage, replay
+from prefixflow.pipeline.planning.traffic import Traffic
+
+Dollars = NDArray[np.float64]
+SCENARIOS = {
+    "uncached": "no caching",
+    "input_order": "caching, input order",
+    "planned_order": "caching, prefixflow's order",
+    "batch_uncached": "batch API, no caching",
+    "batch_planned_order": "batch API, caching, prefixflow's order",
+}
+
+
+def bill(traffic: Traffic, price: Price) -> dict[str, Dollars]:
+    """By scenario, for each request in tree order. The batch scenarios are missing if there are no batch rates."""
+    uncached = in_input_order = in_planned_order = Usage(np.zeros_like(traffic.length), np.zeros_like(traffic.length))
+    if price.rules:
+        in_input_order = replay(traffic, price.rules, traffic.order.argsort().tolist())
+        in_planned_order = replay(traffic, price.rules, range(len(traffic.order)))
+    usages = {"uncached": uncached, "input_order": in_input_order, "planned_order": in_planned_order}
+    dollars = {scenario: _dollars(traffic, usage, price.tiers) for scenario, usage in usages.items()}
+    if price.batch_tiers:
+        dollars |= {
+            f"batch_{s}": _dollars(traffic, usages[s], price.batch_tiers) for s in ("uncached", "planned_order")
+        }
+    return dollars
+
+
+def describe(price: Price, totals: Mapping[str, float], *, exact_tokens: bool, measured: bool) -> dict[str, Any]:
+    """A price's entry in `plan --json` and in reports. `totals` has the dollars of each scenario."""
+    notes = []
+    if price.rules is None:
+        notes.append("No price for cached tokens is known, so caching changes nothing here.")
+    elif totals["planned_order"] > totals["uncached"]:
+        notes.append("Caching costs more than none here: writing to the cache is dearer, and too little is read back.")
+    return {
+        "model": price.name,
+        **{f"usd_{scenario}": totals.get(scenario) for scenario in SCENARIOS},
+        "input_tokens": "exact" if exact_tokens else "estimate",
+        "output_tokens": "measured" if measured else "assumed",
+        "rules": price.source,
+        "notes": notes,
+    }
+
+
+def money(usd: float) -> str:
+    """With three significant digits, so that a small job does not seem free."""
+    digits = 2 if usd >= 1 or usd <= 0 else 2 - math.floor(math.log10(usd))
+    return f"${usd:,.{digits}f}"
+
+
+def _dollars(traffic: Traffic, usage: Usage, tiers: list[Tier]) -> Dollars:
+    table = np.array(tiers, np.float64)
+    _, plain, output, read, write = table[table[:, 0].searchsorted(traffic.length) - 1].T
+    rest = traffic.length - usage.read - usage.written
+    dollars: Dollars = (rest * plain + usage.read * read + usage.written * write + traffic.output * output) / 1e6
+    return dollars

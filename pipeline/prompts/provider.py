@@ -1,0 +1,105 @@
+"""Prompts as a provider counts them, for pricing a job without the model that would run it."""
+
+import datetime
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate
+
+import tiktoken
+
+from prefixflow.pipeline.prompts.chat import with_tools_as_text
+from prefixflow.pipeline.prompts.messages import Message, Tool, calls_as_text
+from prefixflow.pipeline.prompts.tokenizer import Tokenizer
+
+_START, _SEPARATOR, _END = _FRAME = ("<|im_start|>", "<|im_sep|>", "<|im_end|>")
+_FRAME_IDS = {token: 2**31 - 1 - index for index, token in enumerate(_FRAME)}
+_AROUND_FRAME = re.compile(f"({'|'.join(map(re.escape, _FRAME))})")
+_ROUGH_TOKEN = re.compile(r" ?[A-Za-z]{1,8}| ?\d{1,3}|\s+(?!\S)|\s*\n| ?.", re.DOTALL)
+
+
+class _FramedTokenizer(Tokenizer):
+    """Adds the tokens that frame a message to an encoding of plain text."""
+
+    def __init__(self) -> None:
+        super().__init__(_FRAME)
+
+    def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
+        return [[token for part in _AROUND_FRAME.split(text) for token in self._encode_part(part)] for text in texts]
+
+    def decode(self, tokens: Sequence[int], *, control_tokens: bool = False) -> str:
+        return self._decode_plain([token for token in tokens if token not in _FRAME_IDS.values()])
+
+    def _encode_part(self, part: str) -> list[int]:
+        return [_FRAME_IDS[part]] if part in _FRAME_IDS else self._encode_plain(self.unescape(part))
+
+    @abstractmethod
+    def _encode_plain(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def _decode_plain(self, tokens: list[int]) -> str: ...
+
+
+class TiktokenTokenizer(_FramedTokenizer):
+    def __init__(self, encoding: tiktoken.Encoding) -> None:
+        super().__init__()
+        self._encoding = encoding
+
+    def token_starts(self, text: str) -> list[int]:
+        return self._encoding.decode_with_offsets(self._encode_plain(text))[1]
+
+    def _encode_plain(self, text: str) -> list[int]:
+        return self._encoding.encode_ordinary(text)
+
+    def _decode_plain(self, tokens: list[int]) -> str:
+        return self._encoding.decode(tokens)
+
+
+class RoughTokenizer(_FramedTokenizer):
+    """For when there is no tokenizer at all: short words, groups of digits and single other characters."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ids: dict[str, int] = {}
+        self._pieces: list[str] = []
+
+    def token_starts(self, text: str) -> list[int]:
+        return [0, *accumulate(map(len, _ROUGH_TOKEN.findall(text)))][:-1]
+
+    def _encode_plain(self, text: str) -> list[int]:
+        return [self._ids.setdefault(piece, len(self._ids)) for piece in _ROUGH_TOKEN.findall(text)]
+
+    def _decode_plain(self, tokens: list[int]) -> str:
+        if len(self._pieces) < len(self._ids):
+            self._pieces = list(self._ids)
+        return "".join(self._pieces[token] for token in tokens)
+
+
+class ProviderChat:
+    """OpenAI's framing: three tokens and the role for each message, one more for a name, and three for the reply."""
+
+    raw = uses_date = False
+    has_template = True
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.date = datetime.date.today()
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        turns = self.tokenizer.escape(
+            [calls_as_text(m) for m in (with_tools_as_text(messages, tools) if tools else messages)]
+        )
+        return "".join(map(_framed, turns)) + f"{_START}assistant{_SEPARATOR}"
+
+
+def openai_chat(model: str) -> ProviderChat | None:
+    """None if tiktoken does not know the model, or cannot fetch its encoding."""
+    try:
+        return ProviderChat(TiktokenTokenizer(tiktoken.encoding_for_model(model)))
+    except (KeyError, OSError, ValueError):
+        return None
+
+
+def _framed(message: Message) -> str:
+    name = f"{_SEPARATOR}{message['name']}" if "name" in message else ""
+    return f"{_START}{message['role']}{name}{_SEPARATOR}{message['content']}{_END}"

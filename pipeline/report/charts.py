@@ -1,0 +1,156 @@
+"""Vega-Lite charts, drawn here as SVG so that the page needs no script. Their colors are the page's CSS variables."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import vl_convert
+from markupsafe import Markup
+
+from prefixflow.pipeline.costs.bills import SCENARIOS
+
+Spec = dict[str, Any]
+Rows = Sequence[Mapping[str, Any]]
+
+_WIDTHS = {"wide": 820, "narrow": 320}
+_INK, _FAINT, _LINE = "var(--ink)", "var(--faint)", "var(--line)"
+_PAID, _SAVED, _OTHER = "var(--paid)", "var(--saved)", "var(--other)"
+_CONFIG = {
+    "background": None,
+    "font": "Helvetica, Arial, sans-serif",
+    "view": {"stroke": None},
+    "aria": False,
+    "axis": {"labelColor": _FAINT, "titleColor": _FAINT, "titleFontWeight": "normal", "gridColor": _LINE}
+    | {"domain": False, "ticks": False, "labelPadding": 6, "labelFontSize": 12, "titleFontSize": 12, "tickCount": 4},
+    "legend": {"labelColor": _FAINT, "labelFontSize": 12, "orient": "top", "title": None},
+    "text": {"color": _INK, "fontSize": 12},
+}
+
+
+def draw(chart: Callable[[int], Spec]) -> Markup:
+    """The chart at a desktop's width and at a phone's. The page shows one of them."""
+    drawings = Markup()
+    for name, width in _WIDTHS.items():
+        spec = chart(width) | {"width": width, "autosize": {"type": "fit-x", "contains": "padding"}, "config": _CONFIG}
+        # Vega escapes the text that it draws.
+        drawings += Markup('<div class="{}">{}</div>').format(name, Markup(vl_convert.vegalite_to_svg(spec)))
+    return drawings
+
+
+def bars(rows: Rows) -> Markup:
+    """Each row has a `name`, a `value`, the value as `text`, and whether it `is_best`."""
+    values = [dict(row, position=position) for position, row in enumerate(rows)]
+    line = {"field": "position", "type": "ordinal", "axis": None}
+    length = {"field": "value", "type": "quantitative", "axis": None}
+    color = {"condition": {"test": "datum.is_best", "value": _SAVED}, "value": _PAID}
+    above = {"type": "text", "dy": -10}
+    return draw(
+        lambda width: {
+            "data": {"values": values},
+            "height": {"step": 40},
+            "encoding": {"y": line},
+            "layer": [
+                {"mark": {"type": "bar", "height": 14, "yOffset": 7}, "encoding": {"x": length, "color": color}},
+                {
+                    "mark": above | {"align": "left", "x": 0, "limit": width * 0.7},
+                    "encoding": {"text": {"field": "name"}},
+                },
+                {
+                    "mark": above | {"align": "right", "x": "width", "fontWeight": "bold"},
+                    "encoding": {"text": {"field": "text"}},
+                },
+            ],
+        }
+    )
+
+
+def scenarios(price: Mapping[str, Any], money: Callable[[float], str]) -> Markup:
+    known = {name: usd for scenario, name in SCENARIOS.items() if (usd := price[f"usd_{scenario}"]) is not None}
+    least = min(known.values())
+    return bars(
+        [{"name": name, "value": usd, "text": money(usd), "is_best": usd == least} for name, usd in known.items()]
+    )
+
+
+def tokens_by_task(tasks: Rows) -> Markup:
+    kinds = {"computed": "computed_tokens", "decoded": "decode_tokens", "reused": "cached_tokens"}
+    values = [
+        {"task": task["task"], "kind": kind, "tokens": task[column], "position": position}
+        for task in tasks
+        for position, (kind, column) in enumerate(kinds.items())
+    ]
+    return draw(
+        lambda width: {
+            "data": {"values": values},
+            "height": {"step": 30},
+            "mark": "bar",
+            "encoding": {
+                "y": {"field": "task", "sort": None, "title": None, "axis": {"labelLimit": width // 4}},
+                "x": {"field": "tokens", "type": "quantitative", "axis": {"format": "~s"}},
+                "color": {"field": "kind", "scale": {"domain": list(kinds), "range": [_PAID, _OTHER, _SAVED]}},
+                "order": {"field": "position"},
+            },
+        }
+    )
+
+
+def icicle(nodes: Rows) -> Markup:
+    """Each shared node as a box: across, its tokens; down, the requests that share it."""
+    requests, height = max(node["first_request"] + node["requests"] for node in nodes), 320
+    depth = max(node["start"] + node["tokens"] for node in nodes)
+
+    def chart(width: int) -> Spec:
+        boxes = [
+            {"left": n["start"], "right": n["start"] + n["tokens"], "top": n["first_request"], "depth": n["depth"] % 2}
+            | {"bottom": n["first_request"] + n["requests"], "room": n["tokens"] / depth * (width - 60) - 10}
+            | {"is_tall": n["requests"] / requests * height >= 16, "text": " ".join(n["text"].split())}
+            for n in nodes
+        ]
+        across = {"field": "left", "type": "quantitative", "title": "position in the prompt, in tokens"}
+        down = {"field": "top", "type": "quantitative", "title": "requests", "scale": {"reverse": True, "nice": False}}
+        shade = {
+            "field": "depth",
+            "type": "nominal",
+            "scale": {"range": ["var(--node)", "var(--child)"]},
+            "legend": None,
+        }
+        label = {"type": "text", "align": "left", "baseline": "top", "dx": 5, "dy": 3, "limit": {"expr": "datum.room"}}
+        return {
+            "data": {"values": boxes},
+            "height": height,
+            "encoding": {"x": across | {"scale": {"nice": False}}, "y": down | {"axis": {"tickMinStep": 1}}},
+            "layer": [
+                {
+                    "mark": {"type": "rect", "stroke": "var(--card)", "strokeWidth": 0.5},
+                    "encoding": {"x2": {"field": "right"}, "y2": {"field": "bottom"}, "color": shade},
+                },
+                {
+                    "transform": [{"filter": "datum.is_tall && datum.room > 30"}],
+                    "mark": label,
+                    "encoding": {"text": {"field": "text"}},
+                },
+            ],
+        }
+
+    return draw(chart)
+
+
+def trend(points: Rows, title: str) -> Markup:
+    """Each point has a `run`, a `series` and a `value`."""
+    return draw(
+        lambda width: {
+            "data": {"values": list(points)},
+            "height": 200,
+            "mark": {"type": "line", "point": True},
+            "encoding": {
+                "x": {
+                    "field": "run",
+                    "type": "ordinal",
+                    "sort": None,
+                    "title": None,
+                    "axis": {"labelOverlap": True, "labelAngle": -30},
+                },
+                "y": {"field": "value", "type": "quantitative", "title": title},
+                "color": {"field": "series", "sort": None, "scale": {"range": [_PAID, _SAVED, _OTHER, _FAINT]}},
+            },
+        }
+    )

@@ -1,0 +1,114 @@
+"""A finished run, read back for a report."""
+
+import datetime
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from prefixflow.pipeline.advice.warnings import price_warnings
+from prefixflow.pipeline.costs.bills import bill, describe
+from prefixflow.pipeline.costs.prices import Price, load_prices
+from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.options import Pricing
+from prefixflow.pipeline.planning.traffic import Traffic
+from prefixflow.pipeline.store.durable import read_json
+from prefixflow.pipeline.store.folder import RunFolder
+from prefixflow.pipeline.store.rounds import Round
+
+_OWN_MACHINE = "own machine"
+_COSTS = pl.Schema({**dict.fromkeys(("run_id", "task", "tenant", "price", "scenario"), pl.String), "usd": pl.Float64})
+_DEAREST, _LABELS = 10, 20
+
+
+class FinishedRun:
+    def __init__(self, path: Path, pricing: Pricing) -> None:
+        self.folder = RunFolder(path)
+        if (summary := read_json(self.folder.summary)) is None or not self.folder.has_results():
+            raise JobError(f"{path} is not a finished run: it needs summary.json, results.parquet and ledger.parquet")
+        self.summary: dict[str, Any] = summary
+        self.warnings: list[dict[str, Any]] = list(summary["warnings"])
+        self.prices: list[dict[str, Any]] = []
+        self._ledger = pl.scan_parquet(self.folder.ledger, glob=False)
+        self._dollars: Counter[tuple[str, str, str]] = Counter()
+
+        prices = load_prices(pricing.price, datetime.date.fromisoformat(summary["date"]))
+        rounds = list(self._traffic()) if prices else []
+        for price in prices:
+            self._add_price(price, rounds)
+        if pricing.hourly_price:
+            self.add_machine("measured", summary, pricing.hourly_price)
+
+    def add_machine(self, scenario: str, summary: dict[str, Any], hourly_price: float) -> float:
+        """Price a run's device seconds, divided among the tasks by this run's share of the tokens."""
+        dollars = float(summary["device_seconds"] * hourly_price / 3600)
+        work = self._ledger.group_by("task").agg(work=(pl.col("amortized_tokens") + pl.col("decode_tokens")).sum())
+        shares = work.select("task", (pl.col("work") / pl.sum("work")).fill_nan(0)).sort("task").collect()
+        for task, share in shares.iter_rows():
+            self._dollars[task, _OWN_MACHINE, scenario] += dollars * share
+        return dollars
+
+    @property
+    def costs(self) -> pl.DataFrame:
+        rows = [(self.summary["run_id"], task, None, *rest, usd) for (task, *rest), usd in self._dollars.items()]
+        return pl.DataFrame(rows, _COSTS, orient="row")
+
+    def tokens_by_task(self) -> list[dict[str, Any]]:
+        sums = pl.col("computed_tokens", "cached_tokens", "decode_tokens").sum()
+        return self._ledger.group_by("task", maintain_order=True).agg(sums).collect().to_dicts()
+
+    def dearest_rows(self) -> list[dict[str, Any]]:
+        """By their fair share of the prompt tokens, plus their decode tokens."""
+        tokens = (pl.col("amortized_tokens") + pl.col("decode_tokens")).sum()
+        rows = self._ledger.group_by("row").agg(
+            pl.sum("prompt_tokens"), tokens=tokens, text=pl.last("text").str.head(160)
+        )
+        dearest = rows.sort("tokens", "row", descending=[True, False]).head(_DEAREST).collect().to_dicts()
+        job = self.summary["job"]
+        kept = list(dict.fromkeys([*filter(None, [job.get("id")]), *job.get("keep", ())]))
+        results = pl.scan_parquet(self.folder.results, glob=False).select("row", pl.selectors.by_name(kept))
+        found = results.filter(pl.col("row").is_in([row["row"] for row in dearest])).collect()
+        about = {row: ", ".join(str(cell) for cell in cells if cell is not None) for row, *cells in found.iter_rows()}
+        return [row | {"about": about[row["row"]][:160]} for row in dearest]
+
+    def label_counts(self) -> dict[str, list[dict[str, Any]]]:
+        """For each classification, its commonest labels with their rows and mean probability."""
+        results = pl.scan_parquet(self.folder.results, glob=False)
+        tasks = self._ledger.select(pl.col("task").unique(maintain_order=True)).collect()["task"]
+        return {
+            task: results.select(label=pl.col(task), probability=pl.col(f"{task}_probability"))
+            .drop_nulls()
+            .group_by("label")
+            .agg(rows=pl.len(), probability=pl.mean("probability"))
+            .sort("rows", "label", descending=[True, False])
+            .head(_LABELS)
+            .collect()
+            .to_dicts()
+            for task in tasks
+            if f"{task}_probability" in results.collect_schema()
+        }
+
+    def _traffic(self) -> Iterator[tuple[Traffic, pl.Series]]:
+        """Each round's requests with their measured outputs, and each request's task."""
+        index, is_last = 0, False
+        while not is_last:
+            if not (planned := Round(self.folder.work, index)).load() or planned.pending:
+                raise JobError(f"pricing replays the requests in {self.folder.work}, which are missing or damaged")
+            traffic = planned.traffic()
+            entries = pl.read_parquet(planned.entry_files, columns=["order", "task", "completion_tokens"], glob=False)
+            entries = entries.sort("order")[traffic.order]
+            yield replace(traffic, output=entries["completion_tokens"].to_numpy()), entries["task"]
+            index, is_last = index + 1, planned.is_last
+
+    def _add_price(self, price: Price, rounds: list[tuple[Traffic, pl.Series]]) -> None:
+        totals: Counter[str] = Counter()
+        for traffic, tasks in rounds:
+            for scenario, dollars in bill(traffic, price).items():
+                totals[scenario] += dollars.sum().item()
+                by_task = pl.DataFrame({"task": tasks, "usd": dollars}).group_by("task").sum().sort("task")
+                self._dollars.update({(task, price.name, scenario): usd for task, usd in by_task.iter_rows()})
+        self.prices.append(describe(price, totals, exact_tokens=False, measured=True))
+        self.warnings += price_warnings(rounds[0][0], price)
