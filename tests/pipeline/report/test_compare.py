@@ -1,0 +1,60 @@
+import json
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+from prefixflow.pipeline import Job, JobError, compare_job
+from prefixflow.pipeline.compare import _same_answers
+from prefixflow.pipeline.results.result import RunResult
+
+
+def test_both_runs_are_real_and_agree(comparison):
+    off, on = comparison["off"], comparison["on"]
+    assert (off["cache"], off["cached_tokens"], off["computed_tokens"]) == ("off", 0, on["prompt_tokens"])
+    assert on["computed_tokens"] < off["computed_tokens"] / 2
+    assert comparison["speedup"] == off["seconds"]["engine"] / on["seconds"]["engine"]
+    assert (comparison["same_answers"], comparison["extrapolated"], comparison["ok"]) == (1.0, None, False)
+    assert json.loads(Path(comparison["folder"], "compare.json").read_text()) == comparison
+
+
+def test_engine_seconds_divide_into_prefill_and_decode(comparison):
+    seconds = comparison["on"]["seconds"]
+    assert min(seconds["prefill"], seconds["decode"]) > 0
+    assert seconds["prefill"] + seconds["decode"] == pytest.approx(seconds["engine"], abs=2e-4)
+
+
+def test_one_differing_answer_makes_its_row_differ(tmp_path):
+    def run(name, texts):
+        (tmp_path / name).mkdir()
+        status = ["ok" if text else "error" for text in texts]
+        ledger = {"row": [0, 0, 1, 2, 3], "task": [*"abaaa"], "stage": "answer", "status": status, "text": texts}
+        pl.DataFrame(ledger).write_parquet(tmp_path / name / "ledger.parquet")
+        return RunResult(folder=tmp_path / name, summary={}, ok=True, already_finished=False)
+
+    assert _same_answers(run("off", ["x", "y", "z", "w", None]), run("on", ["x", "?", "z", None, None])) == 1 / 3
+
+
+def test_a_sample_keeps_whole_groups_and_says_what_it_extrapolates(tiny_model, tmp_path):
+    rows = [{"text": f"{number} " * 60, "question": question} for question in "abcd" for number in range(10)]
+    tasks = {"reply": "{{ question }}"}
+    job = Job(model=tiny_model, input=pl.DataFrame(rows), keep=["text"], document="text", max_tokens=2, tasks=tasks)
+    comparison = compare_job(job, tmp_path, sample=10, kv_memory="4MB")
+    assert pl.read_parquet(tmp_path / "on/results.parquet")["text"].value_counts()["count"].to_list() == [4, 4, 4]
+    assert comparison["extrapolated"]["rows"] == 40
+    assert comparison["extrapolated"]["off_seconds"] > 2 * comparison["off"]["seconds"]["engine"]
+    assert "Extrapolated, not measured" in (tmp_path / "report.html").read_text()
+
+
+def test_a_second_comparison_runs_again(job, tmp_path):
+    first, second = (compare_job(job, tmp_path, limit=2, kv_memory="4MB") for _ in range(2))
+    assert first["on"]["run_id"] != second["on"]["run_id"]
+
+
+def test_mistakes_are_refused_before_any_weights_load(job, tmp_path, meter):
+    with pytest.raises(JobError, match="unknown provider"):
+        compare_job(job, tmp_path, price="nobody:model")
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(JobError, match="not a comparison"):
+        compare_job(job, tmp_path)
+    assert meter.engines == 0

@@ -1,0 +1,94 @@
+import shutil
+from pathlib import Path
+
+import polars as pl
+import pytest
+from playwright.sync_api import sync_playwright
+
+from prefixflow.pipeline import Job, JobError, report_runs
+from tests.pipeline.report.conftest import HOSTILE
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+
+
+def test_the_costs_are_the_ledgers_tokens_at_the_rates(comparison, rates):
+    folder = Path(comparison["folder"])
+    costs, ledger = pl.read_parquet(folder / "costs.parquet"), pl.read_parquet(folder / "on/ledger.parquet")
+    assert costs.columns == ["run_id", "task", "tenant", "price", "scenario", "usd"]
+    expected = ledger.group_by("task").agg(usd=pl.sum("prompt_tokens") + 2 * pl.sum("completion_tokens"))
+    uncached = costs.filter(price=rates, scenario="uncached").select("task", "usd")
+    assert dict(uncached.iter_rows()) == pytest.approx(dict(expected.iter_rows()))
+
+    totals, (price,) = dict(costs.group_by("scenario").agg(pl.sum("usd")).iter_rows()), comparison["prices"]
+    assert totals["planned_order"] == pytest.approx(price["usd_planned_order"])
+    assert totals["planned_order"] < totals["uncached"]
+    assert (price["input_tokens"], price["output_tokens"]) == ("estimate", "measured")
+    assert totals["measured"] == pytest.approx(comparison["on"]["device_seconds"])
+    assert totals["measured_cache_off"] == pytest.approx(comparison["off"]["device_seconds"])
+
+
+@pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
+def test_a_browser_shows_the_page_offline_with_rows_as_text(comparison):
+    url, backgrounds = Path(comparison["folder"], "report.html").as_uri(), set()
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        for width, scheme in [(360, "light"), (360, "dark"), (1280, "light"), (1280, "dark")]:
+            page = browser.new_page(viewport={"width": width, "height": 800}, color_scheme=scheme)
+            events = []
+            for kind in ("console", "pageerror", "dialog", "request"):
+                page.on(kind, lambda event, events=events: events.append(getattr(event, "url", event)))
+            page.goto(url)
+            assert events == [url]
+            assert page.locator("script, img").count() == 0
+            assert HOSTILE in page.locator("body").inner_text()
+            assert page.locator("h1").inner_text().startswith("Caching saved")
+            assert page.locator("svg:visible").count() == 4
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+        browser.close()
+    assert len(backgrounds) == 2
+
+
+def test_one_question_costs_more_with_explicit_caching_and_the_page_says_so(tiny_model, run, rates):
+    result = run(Job(model=tiny_model, input=pl.DataFrame({"prompt": ["The rent is due. " * 20]}), max_tokens=1))
+    assert "Caching costs more than none" in report_runs(result.folder, price=rates).read_text()
+
+
+def test_several_runs_show_a_trend(job, run, rates, tmp_path):
+    runs = [run(job, limit=limit) for limit in (2, 6)]
+    page = report_runs([result.folder for result in runs], tmp_path / "out", price=rates)
+    assert "<h2>Trend</h2>" in page.read_text()
+    assert set(pl.read_parquet(page.with_name("costs.parquet"))["run_id"]) == {r.summary["run_id"] for r in runs}
+
+
+def test_the_page_does_not_grow_with_the_rows(tiny_model, run):
+    def size(rows):
+        prompts = [f"{number // 2} is a number. {number}" for number in range(rows)]
+        result = run(Job(model=tiny_model, input=pl.DataFrame({"prompt": prompts}), max_tokens=1))
+        return report_runs(result.folder).stat().st_size
+
+    assert size(2400) < 1.2 * size(600)
+
+
+def test_a_run_of_no_rows_has_a_page(job, run, rates):
+    page = report_runs(run(job, limit=0).folder, price=rates, hourly_price=1)
+    assert "No prompt tokens were reused" in page.read_text()
+
+
+def test_later_rounds_are_priced_too(tiny_model, run, rates):
+    table = pl.DataFrame({"text": ["The river runs past the old mill. " * 60]})
+    keys = {"document": "text", "max_context": 256, "long_documents": "map_reduce", "max_tokens": 4}
+    result = run(Job(model=tiny_model, input=table, tasks={"a": "?"}, **keys))
+    costs = pl.read_parquet(report_runs(result.folder, price=rates).with_name("costs.parquet"))
+    expected = result.summary["prompt_tokens"] + 2 * result.summary["completion_tokens"]
+    assert costs.filter(scenario="uncached")["usd"].sum() == pytest.approx(expected)
+
+
+def test_what_cannot_be_reported_is_named(job, run, rates, tmp_path):
+    with pytest.raises(JobError, match="not a finished run"):
+        report_runs(tmp_path / "nothing")
+    folder = run(job, limit=1).folder
+    shutil.rmtree(folder / "work")
+    assert report_runs(folder).exists()
+    with pytest.raises(JobError, match="missing or damaged"):
+        report_runs(folder, price=rates)
