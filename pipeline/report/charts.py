@@ -40,7 +40,7 @@ def bars(rows: Rows) -> Markup:
     """Each row has a `name`, a `value`, the value as `text`, and whether it `is_best`."""
     values = [dict(row, position=position) for position, row in enumerate(rows)]
     line = {"field": "position", "type": "ordinal", "axis": None}
-    length = {"field": "value", "type": "quantitative", "axis": None}
+    length = {"field": "value", "type": "quantitative", "axis": None, "scale": {"nice": False}}
     color = {"condition": {"test": "datum.is_best", "value": _SAVED}, "value": _PAID}
     above = {"type": "text", "dy": -10}
     return draw(
@@ -85,7 +85,7 @@ def tokens_by_task(tasks: Rows) -> Markup:
             "mark": "bar",
             "encoding": {
                 "y": {"field": "task", "sort": None, "title": None, "axis": {"labelLimit": width // 4}},
-                "x": {"field": "tokens", "type": "quantitative", "axis": {"format": "~s"}},
+                "x": {"field": "tokens", "type": "quantitative"},
                 "color": {"field": "kind", "scale": {"domain": list(kinds), "range": [_PAID, _OTHER, _SAVED]}},
                 "order": {"field": "position"},
             },
@@ -120,7 +120,7 @@ def icicle(nodes: Rows) -> Markup:
             "encoding": {"x": across | {"scale": {"nice": False}}, "y": down | {"axis": {"tickMinStep": 1}}},
             "layer": [
                 {
-                    "mark": {"type": "rect", "stroke": "var(--card)", "strokeWidth": 0.5},
+                    "mark": {"type": "rect", "stroke": "var(--card)", "strokeWidth": 1},
                     "encoding": {"x2": {"field": "right"}, "y2": {"field": "bottom"}, "color": shade},
                 },
                 {
