@@ -1,3 +1,5 @@
+import functools
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -20,6 +22,38 @@ def pytest_configure(config):
         environment.delenv(name)
     environment.setenv("PREFECT_HOME", str(Path(home.name, "prefect")))
     environment.setenv("DO_NOT_TRACK", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def offline_tiktoken(request):
+    """tiktoken would download OpenAI's encodings. Every model that it knows gets GPT-2's instead."""
+    folders = [Path(__file__).parent / name for name in ("cli", "flows", "pipeline")]
+    with pytest.MonkeyPatch.context() as patch:
+        if any(item.path.is_relative_to(folder) for item in request.session.items for folder in folders):
+            patch.setattr("tiktoken.encoding_for_model", _encoding_for_model)
+        yield
+
+
+def _encoding_for_model(model):
+    import tiktoken
+
+    tiktoken.encoding_name_for_model(model)  # Raises KeyError for an unknown one.
+    return _gpt2_encoding()
+
+
+@functools.cache
+def _gpt2_encoding():
+    import tiktoken
+    from huggingface_hub import hf_hub_download
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    printed = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printed]
+    byte_of = {chr(byte): byte for byte in printed} | {chr(256 + index): byte for index, byte in enumerate(others)}
+    vocabulary = json.loads(Path(hf_hub_download("openai-community/gpt2", "vocab.json")).read_bytes())
+    vocabulary["assistant"] = vocabulary.pop("<|endoftext|>")  # Each role is one token in the chat models' encodings.
+    ranks = {bytes(map(byte_of.get, token)): rank for token, rank in vocabulary.items()}
+    return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
 
 
 @pytest.fixture(scope="session")

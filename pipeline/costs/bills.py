@@ -41,7 +41,7 @@ def describe(price: Price, totals: Mapping[str, float], *, exact_tokens: bool, m
     notes = []
     if price.rules is None:
         notes.append("No price for cached tokens is known, so caching changes nothing here.")
-    elif totals["planned_order"] > totals["uncached"]:
+    elif totals["planned_order"] > totals["uncached"] and not math.isclose(totals["planned_order"], totals["uncached"]):
         notes.append("Caching costs more than none here: writing to the cache is dearer, and too little is read back.")
     return {
         "model": price.name,

@@ -124,6 +124,8 @@ def _from_file(name: str) -> Price:
         raise JobError(f"--price: cannot read {name}: {error.strerror}") from None
     except ValidationError as error:
         raise JobError(f"{name}: {explain(error)}") from None
+    if own.cache_write is not None and own.cache_read is None:
+        raise JobError(f"{name}: cache_write has no effect without cache_read; give that rate too")
     rates = [
         own.input,
         own.output,

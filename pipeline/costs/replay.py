@@ -36,7 +36,7 @@ def replay(traffic: Traffic, rules: CacheRules, sequence: Iterable[int]) -> Usag
 
         # With nothing to mark, a request is cached whole, as the providers' automatic modes do, and nobody reads it.
         cached = branches[0].end if rules.breakpoints and branches else lengths[request]
-        read -= read % rules.block_tokens
+        read, cached = (tokens - tokens % rules.block_tokens for tokens in (read, cached))
         usage.read[request] = read = read if read >= rules.minimum_tokens else 0
         usage.written[request] = cached - read if cached >= rules.minimum_tokens else 0
     return usage

@@ -83,10 +83,12 @@ def plan_job(
     warnings, priced = job_warnings(workload, traffic, planner.rows), []
     for each in prices:
         chat = chats.get(each.name)
-        own = traffic if chat in (None, workload.chat) else first_round(workload.with_chat(chat))[0].traffic
-        warnings += price_warnings(own, each)
-        is_exact = chat is not None and not (given.raw or workload.job.tools or "tools" in workload.prompt_columns)
-        priced.append(_priced(own, each, is_exact, planner.note_tokens, pricing.hourly_price))
+        own, refused = (planner, failures) if chat in (None, workload.chat) else first_round(workload.with_chat(chat))
+        warnings += price_warnings(own.traffic, each)
+        # A provider bills a request's schema as prompt tokens, in a form of its own.
+        has_schemas = not workload.job.tasks and "schema" in workload.prompt_columns
+        is_exact = chat is not None and not (given.raw or chat.saw_tools or has_schemas)
+        priced.append(_priced(own, refused.rows, each, is_exact, pricing.hourly_price))
 
     return Plan(
         rows=planner.rows,
@@ -108,10 +110,12 @@ def plan_job(
     )
 
 
-def _priced(traffic: Traffic, price: Price, is_exact: bool, later_tokens: int, hourly: float | None) -> dict[str, Any]:
-    totals = {scenario: float(dollars.sum()) for scenario, dollars in bill(traffic, price).items()}
+def _priced(planner: Planner, failed_rows: int, price: Price, is_exact: bool, hourly: float | None) -> dict[str, Any]:
+    totals = {scenario: float(dollars.sum()) for scenario, dollars in bill(planner.traffic, price).items()}
     entry = describe(price, totals, exact_tokens=is_exact, measured=False)
-    if later_tokens:
+    if failed_rows:
+        entry["notes"].append(f"Requests that cannot run are not priced. Rows with one: {failed_rows:,}.")
+    if planner.note_tokens:
         entry["notes"].append("Only the first round is priced: later ones depend on its answers.")
     return entry | ({"break_even_seconds": 3600 * min(totals.values()) / hourly} if hourly else {})
 

@@ -4,7 +4,7 @@ import datetime
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import tiktoken
 
@@ -28,7 +28,8 @@ class _FramedTokenizer(Tokenizer):
         return [[token for part in _AROUND_FRAME.split(text) for token in self._encode_part(part)] for text in texts]
 
     def decode(self, tokens: Sequence[int], *, control_tokens: bool = False) -> str:
-        return self._decode_plain([token for token in tokens if token not in _FRAME_IDS.values()])
+        runs = groupby(tokens, lambda token: token in _FRAME_IDS.values())
+        return "".join("\n" if is_frame else self._decode_plain(list(run)) for is_frame, run in runs)
 
     def _encode_part(self, part: str) -> list[int]:
         return [_FRAME_IDS[part]] if part in _FRAME_IDS else self._encode_plain(self.unescape(part))
@@ -84,8 +85,11 @@ class ProviderChat:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.date = datetime.date.today()
+        self.saw_tools = False
+        """Providers do not publish how they write tools and their calls, so those are counted only roughly."""
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        self.saw_tools |= bool(tools) or any("tool_calls" in m or m["role"] == "tool" for m in messages)
         turns = self.tokenizer.escape(
             [calls_as_text(m) for m in (with_tools_as_text(messages, tools) if tools else messages)]
         )
