@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 from prefixflow.pipeline.advice.sample import Conversation, Finding, Sample, tree_size
+from prefixflow.pipeline.prompts.encoding import shared_length
 from prefixflow.pipeline.prompts.template import to_json
 
 _OBJECT_START = re.compile(r'\{\s*"')
@@ -22,18 +24,32 @@ def near_duplicate_findings(sample: Sample) -> Iterator[Finding]:
         ("the order of JSON keys", "Write JSON with sorted keys.", _each_text(_sorted_keys)),
         ("the order of their examples or lines", "Give every row the same order.", _FirstOrder()),
     ]
-    reused = sum(map(len, sample.texts)) - sample.characters
     for difference, fix, tidy in trials:
-        changed = {index: tidy(ask.messages) for index, ask in enumerate(sample.asks)}
-        texts = sample.with_changes(changed)
+        texts = sample.with_changes({index: tidy(ask.messages) for index, ask in enumerate(sample.asks)})
         # Tidying also shortens a text that has no twin. That is no matter of caching.
-        gained = sum(map(len, texts)) - tree_size(texts) - reused
-        if gained > (sample.characters - tree_size(texts)) / 2 and (saved := sample.saving(texts, 1)):
-            index = next(index for index, text in enumerate(texts) if text != sample.texts[index])
-            turn = next(t for t, message in enumerate(changed[index]) if message != sample.asks[index].messages[t])
-            task, row = sample.origins[index]
-            place = f"task '{task}', message {turn}, as in {row.place}"
-            yield Finding("near_duplicate_prefix", place, f"prompts differ only in {difference}.", fix, saved)
+        shortened = _size_without_new_sharing(sample.texts, texts)
+        if shortened - tree_size(texts) > max(0, sample.characters - shortened) and (saved := sample.saving(texts, 1)):
+            cause = f"prompts differ only in {difference}."
+            yield Finding("near_duplicate_prefix", _place(sample, texts), cause, fix, saved)
+
+
+def _size_without_new_sharing(old: list[str], new: list[str]) -> int:
+    pairs = pairwise(sorted(zip(old, new, strict=True)))
+    return sum(map(len, new)) - sum(min(map(shared_length, first, second)) for first, second in pairs)
+
+
+def _place(sample: Sample, texts: list[str]) -> str:
+    """Where the two requests part that tidying brings together most."""
+
+    def gain(pair: tuple[int, int]) -> int:
+        return shared_length(*(texts[i] for i in pair)) - shared_length(*(sample.texts[i] for i in pair))
+
+    twins = sorted(max(pairwise(sorted(range(len(texts)), key=texts.__getitem__)), key=gain))
+    turns = list(zip(*([m["content"] for m in sample.asks[index].messages] for index in twins), strict=False))
+    turn = next((index for index, (first, second) in enumerate(turns) if first != second), 0)
+    column = sample.column_at(twins, turn, shared_length(*turns[turn]))
+    place = sample.places(twins[0])[column] if column else f"task '{sample.origins[twins[0]][0]}', message {turn}"
+    return f"{place}, as in {' and '.join(sample.origins[index][1].place for index in twins)}"
 
 
 def _each_text(tidy: Callable[[str], str]) -> Callable[[Conversation], Conversation]:

@@ -1,5 +1,6 @@
 """A value that changes early in the prompt, ahead of text that could have been shared."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
@@ -9,6 +10,7 @@ from prefixflow.pipeline.prompts.encoding import shared_length
 from prefixflow.pipeline.tasks.task import RowTask
 
 _SENTENCES_TRIED = 4
+_LINE_END, _PARAGRAPH_END = re.compile(r"\n+"), re.compile(r"\n\s*\n")
 
 
 def ordering_findings(sample: Sample) -> Iterator[Finding]:
@@ -39,8 +41,9 @@ def _best_move(sample: Sample, task: RowTask, members: list[int]) -> tuple[str, 
     fork = _common_length(contents)
     start = max((end.end() for end in SENTENCE_END.finditer(contents[0], 0, fork)), default=0)
     fixed_end = _common_length([content[fork:][::-1] for content in contents])
-    cuts = [_sentence_end(fork, count) for count in range(_SENTENCES_TRIED)]
-    cuts.append(lambda content: _sentence_end(len(content) - fixed_end - 1, 0)(content))
+    cuts = [_end(SENTENCE_END, fork, count) for count in range(_SENTENCES_TRIED)]
+    cuts += [_end(_LINE_END, fork), _end(_PARAGRAPH_END, fork)]
+    cuts.append(lambda content: _end(SENTENCE_END, len(content) - fixed_end - 1)(content))
 
     def move(cut: Callable[[str], int]) -> dict[int, Conversation]:
         return {
@@ -54,7 +57,7 @@ def _best_move(sample: Sample, task: RowTask, members: list[int]) -> tuple[str, 
         return None
     is_static = (_common_length(after) - _common_length(before)) * (len(members) - 1) >= saved / 2
 
-    column = _column_at(sample, task, members, contents[0][start:])
+    column = sample.column_at(members, turn, fork)
     job = sample.workload.job
     if column and column == job.document and job.chosen_layout == "document_first":
         return None  # Whether the tasks' text should come first is a question of the layout.
@@ -63,9 +66,9 @@ def _best_move(sample: Sample, task: RowTask, members: list[int]) -> tuple[str, 
     return "variable_before_static" if is_static else "question_before_document", place, moved
 
 
-def _sentence_end(after: int, skipped: int) -> Callable[[str], int]:
+def _end(pattern: re.Pattern[str], after: int, skipped: int = 0) -> Callable[[str], int]:
     def find(content: str) -> int:
-        found = next(islice(SENTENCE_END.finditer(content, max(0, after)), skipped, None), None)
+        found = next(islice(pattern.finditer(content, max(0, after)), skipped, None), None)
         return found.end() if found else len(content)
 
     return find
@@ -76,14 +79,6 @@ def _moved(messages: Conversation, turn: int, start: int, end: int) -> Conversat
     changed[turn]["content"] = content[:start] + content[end:].lstrip("\n" if start else None)
     changed[-1]["content"] = f"{changed[-1]['content']}\n{content[start:end].strip()}".lstrip("\n")
     return changed
-
-
-def _column_at(sample: Sample, task: RowTask, members: list[int], text: str) -> str | None:
-    """The column that varies and whose value in the first row comes first in `text`."""
-    rows = [sample.origins[index][1] for index in members]
-    varying = [column for column in task.places if any(row.cells[column] != rows[0].cells[column] for row in rows)]
-    found = {column: at for column in varying if (at := text.find(str(rows[0].cells[column]).strip()[:40])) >= 0}
-    return min(found, key=found.__getitem__, default=None)
 
 
 def _flat(conversations: Sequence[Conversation]) -> list[str]:

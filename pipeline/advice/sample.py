@@ -1,13 +1,13 @@
 """The first requests of a job, on which a fix can be tried."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, AnyStr
 
-from prefixflow.engine.tree import tree_order
+from prefixflow.engine.tree import Tokens, tree_order
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.planning.requests import draft_requests, encode_prompts
 from prefixflow.pipeline.prompts.encoding import shared_length
@@ -20,6 +20,8 @@ from prefixflow.pipeline.workload import Workload
 Conversation = Sequence[Message]
 
 _REQUESTS, _CHARACTERS = 2000, 8 << 20
+_OPENING = 40
+"""The characters by which a value is recognized in a prompt."""
 _LEAST_SHARE, _LEAST_TOKENS_A_REQUEST = 0.1, 24
 """A fix is worth a warning if it saves this share of the computed tokens, and this many for each request it helps."""
 
@@ -38,14 +40,17 @@ class Finding:
 
 
 class Sample:
-    def __init__(self, workload: Workload, requests: int = _REQUESTS) -> None:
-        """As many requests as are cheap to try fixes on."""
+    def __init__(self, workload: Workload, requests: int | None = None) -> None:
+        """So many `requests`, or else as many as are cheap to try fixes on."""
         self.workload = workload
         self.asks: list[Ask] = []
         self.origins: list[tuple[str, Row]] = []
         self.rows = size = 0
         for origin, row, ask in draft_requests(workload, workload.rows()):
-            if len(self.asks) == requests or size >= _CHARACTERS or row.index >= _REQUESTS:
+            is_full = (
+                len(self.asks) == _REQUESTS or size >= _CHARACTERS if requests is None else len(self.asks) == requests
+            )
+            if is_full or row.index >= _REQUESTS:
                 break
             self.rows = row.index + 1
             if isinstance(ask, Ask) and len(ask.text) < _CHARACTERS:
@@ -60,7 +65,24 @@ class Sample:
 
     @cached_property
     def tokens(self) -> int:
-        return self._tree_tokens(self.texts)
+        return self._tree_tokens(self._prompts)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self._runnable(self._prompts)))
+
+    def column_at(self, members: Sequence[int], turn: int, fork: int) -> str | None:
+        """The column that makes these requests differ at character `fork` of a message."""
+        rows = [self.origins[index][1] for index in members]
+        content, found = self.asks[members[0]].messages[turn]["content"], {}
+        for column in self.places(members[0]):
+            value = str(rows[0].cells[column]).strip()
+            if value and any(row.cells[column] != rows[0].cells[column] for row in rows):
+                found[column] = content.find(value[:_OPENING], max(0, fork - len(value)))
+        return min((column for column, at in found.items() if at >= 0), key=found.__getitem__, default=None)
+
+    def places(self, index: int) -> Mapping[str, str]:
+        return next(task.places for task in self.workload.tasks if task.name == self.origins[index][0])
 
     def with_changes(self, changed: dict[int, Conversation]) -> list[str]:
         """The prompts, with some of their conversations replaced."""
@@ -76,7 +98,7 @@ class Sample:
         # Characters are counted first, so that a job with nothing to fix is never tokenized again.
         if self.characters - tree_size(texts) < _LEAST_SHARE / 2 * self.characters:
             return 0
-        saved = self.tokens - self._tree_tokens(texts)
+        saved = self.tokens - self._tree_tokens(encode_prompts(self.workload, list(texts)))
         return saved if saved >= max(_LEAST_SHARE * self.tokens, _LEAST_TOKENS_A_REQUEST * max(1, requests - 1)) else 0
 
     def warning(self, finding: Finding, rows: int) -> dict[str, Any]:
@@ -85,8 +107,16 @@ class Sample:
         waste = f" That wastes {finding.wasted_tokens:,} tokens{scope}." if finding.wasted_tokens else ""
         return warning(finding, waste) | {"sampled_rows": self.rows}
 
-    def _tree_tokens(self, texts: Sequence[str]) -> int:
-        return tree_size([tree_order(prompt) for prompt in encode_prompts(self.workload, list(texts))]) // TOKEN_BYTES
+    @cached_property
+    def _prompts(self) -> list[Tokens]:
+        return encode_prompts(self.workload, self.texts)
+
+    def _runnable(self, prompts: list[Tokens]) -> list[Tokens]:
+        """Without the requests that are too long as they stand: they never run, so they waste nothing."""
+        return [new for old, new in zip(self._prompts, prompts, strict=True) if len(old) < self.workload.window.size]
+
+    def _tree_tokens(self, prompts: list[Tokens]) -> int:
+        return tree_size([tree_order(prompt) for prompt in self._runnable(prompts)]) // TOKEN_BYTES
 
 
 def warning(finding: Finding, waste: str = "") -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from prefixflow.pipeline.advice.near_duplicates import near_duplicate_findings
 from prefixflow.pipeline.advice.ordering import ordering_findings
 from prefixflow.pipeline.advice.sample import Finding, Sample, warning
@@ -12,6 +14,8 @@ from prefixflow.pipeline.workload import Workload
 
 _LITTLE_REUSE = 0.2
 _WORTH_CACHING = 0.25
+_STRAYS = 0.02
+"""The share of the lost tokens, in the shortest prefixes, that the advice to lengthen them leaves out."""
 _DATED = Finding(
     "date_in_chat_template",
     "the model's chat template",
@@ -22,9 +26,16 @@ _DATED = Finding(
 
 def job_warnings(workload: Workload, traffic: Traffic, rows: int) -> list[dict[str, Any]]:
     sample = Sample(workload)
-    findings = [*ordering_findings(sample), *near_duplicate_findings(sample), *_other_layout(sample)]
-    warnings = [sample.warning(finding, rows) for finding in findings]
+    twins = list(near_duplicate_findings(sample))
+    # A line that differs only by accident looks like a variable too. Moving it is the worse fix for the same waste.
+    tidying_saves = max((finding.wasted_tokens or 0 for finding in twins), default=0)
+    moves = [finding for finding in ordering_findings(sample) if (finding.wasted_tokens or 0) > tidying_saves]
+    findings = [*moves, *twins, *_other_layout(sample)]
     reuse = traffic.shared.sum() / max(1, traffic.length.sum())
+    if sample.rows < rows:
+        # The twins of the first rows may come later. A fix must then beat what the whole job already shares.
+        findings = [f for f in findings if sample.tokens - (f.wasted_tokens or 0) < (1 - reuse) * sample.prompt_tokens]
+    warnings = [sample.warning(finding, rows) for finding in findings]
     if not warnings and len(traffic.length) > 1 and reuse < _LITTLE_REUSE:
         cause = f"only {reuse:.0%} of the prompt tokens are shared, so caching will save no more than that."
         fix = "It pays where rows share instructions, examples or a document."
@@ -38,11 +49,15 @@ def price_warnings(traffic: Traffic, price: Price) -> Iterator[dict[str, Any]]:
     if price.rules is None:
         return
     minimum = price.rules.minimum_tokens
-    short = traffic.shared[traffic.shared < minimum]
+    short = np.sort(traffic.shared[traffic.shared < minimum])
     if (lost := int(short.sum())) and lost >= _WORTH_CACHING * traffic.length.sum():
-        usual = int(short[short > 0].mean())
-        cause = f"requests share about {usual:,} tokens, but it caches nothing shorter than {minimum:,}."
-        fix = f"Share {minimum - usual:,} tokens more, such as examples, or pick a model with a lower minimum."
+        usual = int(short[short.cumsum().searchsorted(_STRAYS * lost)])
+        cause = f"requests share as few as {usual:,} tokens, but it caches nothing shorter than {minimum:,}."
+        fix = "Pick a model with a lower minimum"
+        if minimum * price.tiers[0].cache_read < usual * price.tiers[0].input:
+            fix += f", or share {minimum - usual:,} tokens more, such as examples."
+        else:
+            fix += ": lengthening the shared text that far would cost more than it saves."
         finding = Finding("below_provider_minimum", price.name, cause, fix, lost)
         yield warning(finding, f" {lost:,} shared tokens are billed in full.")
 
