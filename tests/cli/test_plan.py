@@ -34,3 +34,22 @@ def test_rows_that_overflow_are_listed_with_what_will_happen(prefixflow, tmp_pat
     status, out, _ = prefixflow("plan", "job.yaml", "--model", tiny_model)
     assert status == 0
     assert all(part in out for part in ("do not fit", "map_reduce", "Later rounds"))
+
+
+def test_a_price_needs_no_model(prefixflow, request_table):
+    table = request_table(*(f"{'The river runs to the sea. ' * 200}Question {number}?" for number in range(3)))
+    status, out, _ = prefixflow("plan", table, "--price", "openai:gpt-4o-mini", "--hourly-price", 0.01)
+    assert status == 0
+    assert all(part in out for part in ("user The river", "batch API", "counted exactly", "assumed", "is cheaper if"))
+
+
+def test_an_unknown_price_exits_2(prefixflow, request_table):
+    status, _, err = prefixflow("plan", request_table("One."), "--price", "opnai:gpt-4o")
+    assert (status, "'openai'" in err) == (2, True)
+
+
+def test_warnings_and_memory_are_printed(prefixflow, request_table, tiny_model):
+    table = request_table(*(f"Ticket {number}.\n{'The river runs to the sea. ' * 20}" for number in range(5)))
+    _, out, err = prefixflow("plan", table, "--model", tiny_model)
+    assert "variable_before_static" in err
+    assert "at least 1 MB" in out
