@@ -3,13 +3,13 @@ from itertools import pairwise
 import pytest
 
 from prefixflow.pipeline.fitting.chunks import split
-from prefixflow.pipeline.prompts.chat import ChatFormat
+from prefixflow.pipeline.prompts.chat import ModelChat
 from tests.pipeline.fitting.texts import assert_covers, report, text_of
 
 
 @pytest.fixture
 def cut(tokenizer):
-    return lambda *arguments: list(split(ChatFormat(tokenizer, {}, False).tokenizer, *arguments))
+    return lambda *arguments: list(split(ModelChat(tokenizer, {}, False).tokenizer, *arguments))
 
 
 @pytest.mark.parametrize(("kind", "pieces"), [("chinese", 2000), ("emoji", 500), ("one line", 25_000)])
