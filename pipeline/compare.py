@@ -110,7 +110,7 @@ def _same_answers(off: RunResult, on: RunResult) -> float | None:
     )
     both = first.join(second, on=["row", "task"], how="full", coalesce=True)
     same = both.group_by("row").agg(same=pl.col("text").eq_missing(pl.col("text_right")).all())["same"]
-    return same.sum() / len(same) if len(same) else None
+    return int(same.sum()) / len(same) if len(same) else None
 
 
 def _extrapolate(off: dict[str, Any], on: dict[str, Any], traffic: Traffic, rows: int) -> dict[str, Any]:

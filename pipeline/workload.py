@@ -14,7 +14,7 @@ from prefixflow.pipeline.answers.labels import LabelFitter
 from prefixflow.pipeline.errors import JobError, RowError
 from prefixflow.pipeline.fitting.window import Claim, Window
 from prefixflow.pipeline.job.files import JobFiles
-from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.job.spec import Job, Layout
 from prefixflow.pipeline.model import ModelInfo
 from prefixflow.pipeline.options import Options
 from prefixflow.pipeline.progress import counting
@@ -38,7 +38,8 @@ class Workload:
             raise JobError("the job has no input: set the 'input' key or pass --input")
         self.table = Table(job.input, job.folder) if options.input is None else Table(options.input, Path.cwd())
         self.files = JobFiles(job.folder)
-        self.tasks = self._tasks()
+        self.tasks: list[RowTask] = [TemplatedTask(name, job, options, self.table, self.files) for name in job.tasks]
+        self.tasks = self.tasks or [RequestTableTask(job, options, self.table)]
 
         self.kept = {job.id: self.table.require(job.id, "id")} if job.id else {}
         """The input columns in the results, by their names there."""
@@ -82,10 +83,9 @@ class Workload:
         other._use(chat, self.window.size)
         return other
 
-    def with_layout(self, layout: str) -> Self:
+    def with_layout(self, layout: Layout) -> Self:
         other = copy(self)
-        other.job = self.job.model_copy(update={"layout": layout})
-        other.tasks = other._tasks()
+        other.tasks = [task.with_layout(layout) if isinstance(task, TemplatedTask) else task for task in self.tasks]
         return other
 
     def select(self, rows: Collection[int]) -> pa.Table:
@@ -98,12 +98,6 @@ class Workload:
 
     def rows(self) -> Iterator[Row]:
         return read_rows(self.batches(), self.prompt_columns)
-
-    def _tasks(self) -> list[RowTask]:
-        job, options = self.job, self.options
-        if not job.tasks:
-            return [RequestTableTask(job, options, self.table)]
-        return [TemplatedTask(name, job, options, self.table, self.files) for name in job.tasks]
 
     def _use(self, chat: ChatFormat, window: int | None) -> None:
         chat.date = self.options.date or chat.date

@@ -9,6 +9,7 @@ from prefixflow.pipeline.advice.near_duplicates import near_duplicate_findings
 from prefixflow.pipeline.advice.ordering import ordering_findings
 from prefixflow.pipeline.advice.sample import Finding, Sample, warning
 from prefixflow.pipeline.costs.prices import Price
+from prefixflow.pipeline.job.spec import Layout
 from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.workload import Workload
 
@@ -65,7 +66,7 @@ def price_warnings(traffic: Traffic, price: Price) -> Iterator[dict[str, Any]]:
 def _other_layout(sample: Sample) -> Iterator[Finding]:
     job = sample.workload.job
     if job.document:
-        other = "task_first" if job.chosen_layout == "document_first" else "document_first"
+        other: Layout = "task_first" if job.chosen_layout == "document_first" else "document_first"
         texts = Sample(sample.workload.with_layout(other), len(sample.texts)).texts
         if len(texts) == len(sample.texts) and (saved := sample.saving(texts, 1)):
             cause, fix = f"{job.chosen_layout} shares less here than {other} would.", f"Set layout: {other}."

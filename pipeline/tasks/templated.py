@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Generator, Iterable
+from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import JobError
@@ -14,7 +15,7 @@ from prefixflow.pipeline.fitting.note_prompts import NotePrompts
 from prefixflow.pipeline.fitting.rankers import check_embedder
 from prefixflow.pipeline.fitting.window import JOIN_TOKENS, Claim, Window
 from prefixflow.pipeline.job.files import JobFiles
-from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.job.spec import Job, Layout
 from prefixflow.pipeline.options import Options
 from prefixflow.pipeline.prompts.layout import Parts, lay_out
 from prefixflow.pipeline.prompts.messages import canonical_tools, check_messages
@@ -43,7 +44,7 @@ class TemplatedTask:
         self.output = LookupOutput(name, kind.output) if is_lookup else kind.output
         self._notes = NotePrompts(fitting, kind.decoding, sampling, f"tasks.{name}")
         self.expected = task.expected and table.require(task.expected, f"tasks.{name}.expected")
-        self._job = job
+        self._job, self._layout = job, job.chosen_layout
         self._examples = examples_of(name, task, kind, sampling.get("seed", 0), files)
         self._tools = canonical_tools(job.tools)
         self._context = files.texts(job.context, "context") if job.context else None
@@ -77,6 +78,11 @@ class TemplatedTask:
         self.places = {column: f"the column '{column}'" for column in whole}
         for template in reversed(templates):
             self.places |= {name: template.place_of(name) for name in template.names if name in self._template_columns}
+
+    def with_layout(self, layout: Layout) -> Self:
+        other = copy(self)
+        other._layout = layout
+        return other
 
     def decoding(self, row: Row) -> Decoding:
         return self._kind.decoding
@@ -166,7 +172,7 @@ class TemplatedTask:
         def ask(decoding: Decoding, parts: Parts) -> Ask:
             # Only now, so that a text is cut, and its spans are counted, as the row has it.
             parts = replace(parts, document=safe(parts.document), earlier=safe(list(parts.earlier)))
-            return ask_for(lay_out(parts, job.chosen_layout), self._tools, decoding, chat)
+            return ask_for(lay_out(parts, self._layout), self._tools, decoding, chat)
 
         answer, note = partial(ask, self._kind.decoding), partial(ask, self._notes.decoding(window.size))
         return DocumentFitter(parts, values, self._fitting, self._notes, window, answer, note)
