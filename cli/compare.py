@@ -10,7 +10,7 @@ from rich.table import Column
 from prefixflow.cli import options
 from prefixflow.cli.exits import Status, exit_on_error, exit_on_signal
 from prefixflow.cli.prices import print_prices
-from prefixflow.cli.terminal import print_errors, print_table, print_text
+from prefixflow.cli.terminal import print_errors, print_table, print_text, share
 
 
 def compare(
@@ -40,7 +40,7 @@ def compare(
     no_prefect: Annotated[bool, typer.Option("--no-prefect", hidden=True)] = False,
 ) -> None:
     """Run a job with caching off and on. Write compare.json and report.html."""
-    # The hidden options are what a comparison does anyway, so that a command line of `run` works here too.
+    # The hidden options are what a comparison does anyway, so a habit from `run` does no harm.
     given = options.given(sample=sample, price=price, hourly_price=hourly_price, max_failed=max_failed)
     given |= options.given(model=model, input=input, limit=limit, max_tokens=max_tokens, raw=raw, date=date)
     given |= options.given(device=device, dtype=dtype, attention=attention, kv_memory=kv_memory, shard_rows=shard_rows)
@@ -62,14 +62,18 @@ def _print_comparison(comparison: Mapping[str, Any]) -> None:
         rows.append((f"{phase} seconds", *(f"{run['seconds'][phase]:,.1f}" for run in runs)))
     if "usd_on" in comparison:
         rows.append(("this machine", money(comparison["usd_off"]), money(comparison["usd_on"])))
+    if whole := comparison["extrapolated"]:
+        print_text(f"These figures are of a sample: {runs[1]['rows']:,} of {whole['rows']:,} rows.\n")
     print_errors(comparison["on"]["errors"])
     print_table("Caching", rows, [Column(), Column("off", justify="right"), Column("on", justify="right")])
     print_prices(comparison["prices"])
     if comparison["same_answers"] is not None:
-        print_text(f"Speed-up: {comparison['speedup']:.1f} times. Same answers: {comparison['same_answers']:.2%}.")
-    if whole := comparison["extrapolated"]:
         print_text(
-            f"That is a sample of {runs[1]['rows']:,} rows. Extrapolated to all {whole['rows']:,}: "
+            f"Speed-up: {comparison['speedup']:.1f} times. Same answers: {share(comparison['same_answers'], 1)}."
+        )
+    if whole:
+        print_text(
+            "Extrapolated to all rows: "
             f"{whole['off_seconds']:,.0f} seconds with caching off, {whole['on_seconds']:,.0f} with it on."
         )
     print_text(f"Report: {Path(comparison['folder'], 'report.html')}")

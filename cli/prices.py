@@ -7,18 +7,20 @@ from prefixflow.cli.terminal import print_figures, print_text
 
 
 def print_prices(prices: Iterable[Mapping[str, Any]]) -> None:
-    from prefixflow.pipeline.costs.bills import SCENARIOS, money
+    from prefixflow.pipeline.costs.bills import known_scenarios, money
 
     for price in prices:
-        known = {name: usd for scenario, name in SCENARIOS.items() if (usd := price[f"usd_{scenario}"]) is not None}
+        figures = [(name, money(usd), "") for name, usd in known_scenarios(price).items()]
+        print_figures(f"Cost at {price['model']}", figures)
         counts = "counted exactly" if price["input_tokens"] == "exact" else "estimated"
-        outputs = "measured" if price["output_tokens"] == "measured" else "assumed to fill max_tokens"
-        print_figures(f"Cost at {price['model']}", [(name, money(usd), "") for name, usd in known.items()])
-        notes = [
-            f"Prompt tokens are {counts}; answers are {outputs}.",
-            f"Cache rules: {price['rules']}.",
-            *price["notes"],
-        ]
+        outputs = "measured"
+        if price["output_tokens"] == "assumed":
+            outputs = f"assumed to fill max_tokens, which is {money(price['usd_answers'])} at the plain rate"
+        notes = [f"Prompt tokens are {counts}; answers are {outputs}."]
+        notes += [f"Cache rules: {price['rules_in_use']} ({price['rules']})."] if price["rules_in_use"] else []
+        notes += price["notes"]
         if seconds := price.get("break_even_seconds"):
-            notes.append(f"Your machine is cheaper if it takes under {seconds:,.0f} seconds; compare measures that.")
+            notes.append(
+                f"To cost less, your machine must take under {seconds:,.1f} seconds, or less if answers are short."
+            )
         print_text("".join(f"  {note}\n" for note in notes))

@@ -13,7 +13,7 @@ from prefixflow.cli.terminal import print_text
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Finished run folders. Several show a trend.")],
     output: Annotated[
-        str | None, typer.Option("-o", "--output", metavar="DIR", help="Where to write. Default: the last run folder.")
+        str | None, typer.Option("-o", "--output", metavar="DIR", help="Where to write. Default: the newest run's.")
     ] = None,
     price: options.Price = None,
     hourly_price: options.HourlyPrice = None,

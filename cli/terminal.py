@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from tqdm import tqdm
 
+from prefixflow.pipeline import figures
+
 # Control characters but tab and newline, the marks that reorder a line, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -40,9 +42,9 @@ def print_table(title: str, rows: Iterable[Sequence[str]], columns: Sequence[Col
     console.print()
 
 
-def print_figures(title: str, figures: Iterable[tuple[str, str, str]]) -> None:
-    """Each figure is a name, a value and a remark."""
-    print_table(title, figures, [Column(), Column(justify="right"), Column(style="dim")])
+def print_figures(title: str, rows: Iterable[tuple[str, str, str]]) -> None:
+    """Each row is a name, a value and a remark."""
+    print_table(title, rows, [Column(), Column(justify="right"), Column(style="dim")])
 
 
 def print_errors(errors: Sequence[Mapping[str, Any]]) -> None:
@@ -53,7 +55,7 @@ def print_errors(errors: Sequence[Mapping[str, Any]]) -> None:
 
 
 def share(part: float, whole: float) -> str:
-    return f"{part / whole:.1%}" if whole else ""
+    return figures.share(part / whole) if whole else ""
 
 
 class _StandardErrorHandler(logging.Handler):

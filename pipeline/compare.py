@@ -1,5 +1,8 @@
 """Runs a job with caching off and on."""
 
+import datetime
+import gc
+import logging
 import random
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,11 +12,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from prefixflow.engine.step import Indices
 from prefixflow.pipeline.costs.prices import load_prices
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.options import Options, Pricing
-from prefixflow.pipeline.planning.planner import first_round
+from prefixflow.pipeline.planning.planner import Planner, first_round
 from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.report.page import write_report
 from prefixflow.pipeline.results.result import RunResult
@@ -22,6 +26,8 @@ from prefixflow.pipeline.store.durable import write_json
 from prefixflow.pipeline.store.fingerprint import fingerprint, short_name
 from prefixflow.pipeline.validation import user_path
 from prefixflow.pipeline.workload import Workload
+
+logger = logging.getLogger(__name__)
 
 _GROUP_TOKENS = 32
 """Requests that share this much beyond what all of them share are one group."""
@@ -55,23 +61,25 @@ def compare_job(
     if "cache" in options or (sample is not None and sample < 1):
         raise JobError("compare sets --cache itself" if "cache" in options else "--sample: must be at least 1")
     workload = Workload(job, Options.of(**options))
-    load_prices(pricing.price, workload.chat.date)  # A wrong price is refused before the runs, not after.
+    load_prices(pricing.price, datetime.date.today())  # A wrong price is refused before the runs, not after.
     folder = user_path(output or Path("runs", f"{workload.job.name}-compare-{short_name(fingerprint(workload))}"))
-    if folder.exists() and not (folder.is_dir() and {path.name for path in folder.iterdir()} <= _OURS):
+    if folder.exists() and not (folder.is_dir() and {path.name for path in folder.glob("[!.]*")} <= _OURS):
         raise JobError(f"{folder} exists and is not a comparison: choose another folder with --output")
 
-    whole = first_round(workload)[0] if sample else None
-    if whole and sample and sample < whole.rows:
-        options = options | {"input": workload.select(_whole_groups(whole.traffic, sample)), "limit": None}
-    else:
-        whole = None
+    whole, failures = first_round(workload)
+    picked = _whole_groups(whole.traffic, sample) if sample and sample < whole.rows else set()
+    if picked:
+        options |= {"input": workload.select(picked), "limit": None}
+        for error in failures.commonest():
+            logger.warning(
+                "The sample leaves out %d rows that cannot run, such as: %s", error["rows"], error["example"]
+            )
     options |= {"date": workload.chat.date, "overwrite": True}
-    with TemporaryDirectory(prefix="prefixflow-") as warm_up:
-        run_job(workload.job, warm_up, **options | {"cache": "prefix", "limit": 1, "max_tokens": 2})
-    off, on = (
-        run_job(workload.job, folder / name, **options, cache=cache)
-        for name, cache in (("off", "off"), ("on", "prefix"))
-    )
+    if len(whole.traffic.row):
+        _warm_up(workload, int(whole.traffic.row[0]), options)
+    for name in _OURS - {"off", "on"}:
+        (folder / name).unlink(missing_ok=True)
+    off, on = _run(workload.job, folder / "off", options, "off"), _run(workload.job, folder / "on", options, "prefix")
 
     seconds = on.summary["seconds"]["engine"]
     comparison = {
@@ -81,24 +89,43 @@ def compare_job(
         "on": on.summary,
         "speedup": off.summary["seconds"]["engine"] / seconds if seconds else None,
         "same_answers": _same_answers(off, on),
-        "extrapolated": whole and _extrapolate(off.summary, on.summary, whole.traffic, whole.rows),
+        "extrapolated": _extrapolate(off.summary, on.summary, whole, picked) if picked else None,
     }
-    costs = write_report([on.folder], folder, pricing, comparison)
+    write_json(folder / "compare.json", comparison)  # Two long runs must not be lost to a fault in the report.
+    _, costs = write_report([on.folder], folder, pricing, comparison)
     return write_json(folder / "compare.json", comparison | costs)
 
 
+def _warm_up(workload: Workload, row: int, options: dict[str, Any]) -> None:
+    with TemporaryDirectory(prefix="prefixflow-") as folder:
+        one_row = {"input": workload.select([row]), "limit": None, "max_tokens": 2}
+        _run(workload.job, Path(folder), options | one_row, "prefix")
+
+
+def _run(job: Job, folder: Path, options: dict[str, Any], cache: str) -> RunResult:
+    gc.collect()  # The last engine's pool must be gone before the next one is sized.
+    return run_job(job, folder, **options, cache=cache)
+
+
 def _whole_groups(traffic: Traffic, rows: int) -> set[int]:
-    """Rows picked a group at a time, so that the sample shares as the job does."""
-    common = traffic.shared[1:].min(initial=np.iinfo(np.int64).max - _GROUP_TOKENS)
-    groups = np.split(traffic.row, np.flatnonzero(traffic.shared[1:] < common + _GROUP_TOKENS) + 1)
+    """Rows picked at random a group at a time, so that the sample shares as the job does.
+
+    A group that is a large part of the job, such as all rows under one task's examples, is divided into its own.
+    """
+    largest = max(rows, len(np.unique(traffic.row)) // 10)
+    groups: list[Indices] = []
+    pending = [np.arange(len(traffic.row))]
+    while pending:
+        group = pending.pop()
+        if len(members := np.unique(traffic.row[group])) <= largest:
+            groups.append(members)
+        else:
+            shared = traffic.shared[group[1:]]
+            pending += np.split(group, np.flatnonzero(shared < shared.min() + _GROUP_TOKENS) + 1)
     random.Random(0).shuffle(groups)
     picked: set[int] = set()
-    for group in groups:
-        members = list(dict.fromkeys(group.tolist()))
-        # A group many times the sample's size is a task's own prefix, which any part of it shares alike.
-        picked.update(members if len(members) <= 4 * rows else members[: rows - len(picked)])
-        if len(picked) >= rows:
-            break
+    while groups and len(picked) < rows:
+        picked.update(groups.pop().tolist())
     return picked
 
 
@@ -113,16 +140,17 @@ def _same_answers(off: RunResult, on: RunResult) -> float | None:
     return int(same.sum()) / len(same) if len(same) else None
 
 
-def _extrapolate(off: dict[str, Any], on: dict[str, Any], traffic: Traffic, rows: int) -> dict[str, Any]:
-    """Prefill time grows with the tokens computed, and decode time with the rows."""
+def _extrapolate(off: dict[str, Any], on: dict[str, Any], whole: Planner, picked: set[int]) -> dict[str, Any]:
+    """Prefill time grows with the tokens that the first round computes, and decode time with the rows."""
+    traffic = whole.traffic
+    chosen = np.flatnonzero(np.isin(traffic.row, list(picked)))
+    # Two requests of the sample share the least that any neighbors between them do.
+    shared = np.minimum.reduceat(traffic.shared[: chosen[-1] + 1], chosen[:-1] + 1).sum() if len(chosen) > 1 else 0
+    total, sampled = traffic.length.sum(), traffic.length[chosen].sum()
 
-    def seconds(run: dict[str, Any], computed: int) -> float:
-        prefill = run["seconds"]["prefill"] * computed / max(1, run["computed_tokens"])
-        return float(prefill + run["seconds"]["decode"] * rows / max(1, run["rows"]))
+    def seconds(run: dict[str, Any], growth: float) -> float:
+        decode = run["seconds"]["decode"] * len(np.unique(traffic.row)) / len(picked)
+        return float(run["seconds"]["prefill"] * growth + decode)
 
-    total = int(traffic.length.sum())
-    return {
-        "rows": rows,
-        "off_seconds": seconds(off, total),
-        "on_seconds": seconds(on, total - int(traffic.shared.sum())),
-    }
+    on_seconds = seconds(on, (total - traffic.shared.sum()) / (sampled - shared))
+    return {"rows": whole.rows, "off_seconds": seconds(off, total / sampled), "on_seconds": on_seconds}

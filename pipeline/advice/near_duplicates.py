@@ -67,6 +67,7 @@ def _sorted_keys(text: str) -> str:
         if found.start() >= done:
             try:
                 value, end = decoder.raw_decode(text, found.start())
+                to_json(value).encode()  # An escape can spell a lone surrogate, which no tokenizer takes.
             except (ValueError, RecursionError):
                 continue
             parts += [text[done : found.start()], to_json(value)]

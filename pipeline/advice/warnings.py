@@ -20,7 +20,7 @@ _STRAYS = 0.02
 _DATED = Finding(
     "date_in_chat_template",
     "the model's chat template",
-    "it puts today's date in every prompt, so no stored result of one night can answer the next night's.",
+    "it puts today's date in every prompt, so no cache or stored result carries over to the next day.",
     "Pin the date with --date.",
 )
 

@@ -36,21 +36,31 @@ def bill(traffic: Traffic, price: Price) -> dict[str, Dollars]:
     return dollars
 
 
-def describe(price: Price, totals: Mapping[str, float], *, exact_tokens: bool, measured: bool) -> dict[str, Any]:
+def describe(
+    price: Price, totals: Mapping[str, float], *, exact_tokens: bool, measured: bool, failed_rows: int = 0
+) -> dict[str, Any]:
     """A price's entry in `plan --json` and in reports. `totals` has the dollars of each scenario."""
     notes = []
     if price.rules is None:
         notes.append("No price for cached tokens is known, so caching changes nothing here.")
     elif totals["planned_order"] > totals["uncached"] and not math.isclose(totals["planned_order"], totals["uncached"]):
         notes.append("Caching costs more than none here: writing to the cache is dearer, and too little is read back.")
+    if failed_rows:
+        notes.append(f"Requests that cannot run are not priced. Rows with one: {failed_rows:,}.")
     return {
         "model": price.name,
         **{f"usd_{scenario}": totals.get(scenario) for scenario in SCENARIOS},
         "input_tokens": "exact" if exact_tokens else "estimate",
         "output_tokens": "measured" if measured else "assumed",
         "rules": price.source,
+        "rules_in_use": price.rules and str(price.rules),
         "notes": notes,
     }
+
+
+def known_scenarios(described: Mapping[str, Any]) -> dict[str, float]:
+    """A described price's dollars, by the scenario's name for a reader."""
+    return {name: usd for scenario, name in SCENARIOS.items() if (usd := described[f"usd_{scenario}"]) is not None}
 
 
 def money(usd: float) -> str:

@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from prefixflow.pipeline.errors import JobError, suggestion
 from prefixflow.pipeline.job.yaml_file import parse_yaml
-from prefixflow.pipeline.validation import Settings, explain
+from prefixflow.pipeline.validation import Settings, explain, user_path
 
 
 class CacheRules(Settings):
@@ -26,6 +26,11 @@ class CacheRules(Settings):
     """How many prefixes a request may mark for caching. 0 means that the provider caches by itself."""
     requests_per_minute: PositiveFloat = 600
     """The pace assumed for the replay. With the time to live, it decides what has expired."""
+
+    def __str__(self) -> str:
+        kind = f"{self.breakpoints} breakpoints" if self.breakpoints else f"automatic in blocks of {self.block_tokens}"
+        pace = f"{self.ttl_seconds:g} s to live at {self.requests_per_minute:g} requests a minute"
+        return f"{kind}, at least {self.minimum_tokens:,} tokens, {pace}"
 
 
 class _RatesFile(CacheRules):
@@ -87,16 +92,20 @@ def _load_price(name: str, date: datetime.date) -> Price:
     if standard.input_mtok is None:
         raise JobError(f"--price: {name} has no price for input tokens")
     batch = model.get_prices(noon, {"processing": "batch"})
+    batch_tiers = None if batch == standard else _tiers(batch)
+    if batch_tiers and batch.cache_read_mtok == standard.cache_read_mtok:  # No cached rate is listed for a batch.
+        batch_tiers = [tier._replace(cache_read=tier.input, cache_write=tier.input) for tier in batch_tiers]
     rules, source = _rules(provider_id, model.id, standard)
     openai_model = model.id if provider_id == "openai" else None
-    return Price(name, _tiers(standard), None if batch == standard else _tiers(batch), rules, source, openai_model)
+    return Price(name, _tiers(standard), batch_tiers, rules, source, openai_model)
 
 
 def _rules(provider: str, model: str, rates: ModelPrice) -> tuple[CacheRules | None, str]:
     if rates.cache_read_mtok is None:
         return None, "no price for cached tokens is known"
     for rule in tomllib.loads(files(__package__).joinpath("rules.toml").read_text())["rule"]:
-        if rule["provider"] == provider and re.match(rule["models"], model):
+        # Claude's minimums go with the model, whoever serves it.
+        if rule["provider"] in (provider, "claude" in model and "anthropic") and re.search(rule["models"], model):
             rules = CacheRules(**{key: value for key, value in rule.items() if key in CacheRules.model_fields})
             return rules, f"{rule['source']}, {rule['checked']}"
     assumed = CacheRules(minimum_tokens=1024, block_tokens=128, breakpoints=4 if rates.cache_write_mtok else 0)
@@ -114,12 +123,14 @@ def _tiers(rates: ModelPrice) -> list[Tier]:
             return float(rate)
         return float(next((tier.price for tier in reversed(rate.tiers) if tier.start <= start), rate.base))
 
-    return [Tier(start, *(above(start, rate) for rate in each)) for start in sorted({0, *starts})]
+    tiers = [Tier(start, *(above(start, rate) for rate in each)) for start in sorted({0, *starts})]
+    # A write rate below the input rate is a charge for storage on top of it. No provider sells a miss at a discount.
+    return [t._replace(cache_write=t.input + t.cache_write) if t.cache_write < t.input else t for t in tiers]
 
 
 def _from_file(name: str) -> Price:
     try:
-        own = _RatesFile.model_validate(parse_yaml(Path(name).read_bytes(), name, ("rates", "")))
+        own = _RatesFile.model_validate(parse_yaml(user_path(name).read_bytes(), name, ("rates", "")))
     except OSError as error:
         raise JobError(f"--price: cannot read {name}: {error.strerror}") from None
     except ValidationError as error:

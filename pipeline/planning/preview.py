@@ -1,14 +1,15 @@
 """What a job would do and cost, found without loading weights."""
 
 import datetime
+import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from prefixflow.pipeline.advice.warnings import job_warnings, price_warnings
 from prefixflow.pipeline.costs.bills import bill, describe
-from prefixflow.pipeline.costs.prices import Price, load_prices
+from prefixflow.pipeline.costs.prices import Price, Tier, load_prices
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.options import Options, Pricing
 from prefixflow.pipeline.planning.planner import Planner, first_round
@@ -16,6 +17,8 @@ from prefixflow.pipeline.planning.shown import prompts_of
 from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.prompts.provider import ProviderChat, RoughTokenizer, openai_chat
 from prefixflow.pipeline.workload import Workload
+
+logger = logging.getLogger(__name__)
 
 _FULL_BATCH = 256
 
@@ -73,7 +76,9 @@ def plan_job(
         JobError: The job, its input or an option is wrong.
     """
     given, pricing = Options.of(**options), Pricing.of(price=price, hourly_price=hourly_price)
-    prices = load_prices(pricing.price, given.date or datetime.date.today())
+    prices = load_prices(pricing.price, datetime.date.today())
+    if pricing.hourly_price and not prices:
+        logger.warning("plan has no measured seconds to price: add --price for a break-even time, or use compare.")
     chats = {each.name: chat for each in prices if each.openai_model and (chat := openai_chat(each.openai_model))}
     stand_in = next(iter(chats.values()), ProviderChat(RoughTokenizer())) if prices else None
     workload = Workload(job, given, stand_in)
@@ -112,12 +117,16 @@ def plan_job(
 
 def _priced(planner: Planner, failed_rows: int, price: Price, is_exact: bool, hourly: float | None) -> dict[str, Any]:
     totals = {scenario: float(dollars.sum()) for scenario, dollars in bill(planner.traffic, price).items()}
-    entry = describe(price, totals, exact_tokens=is_exact, measured=False)
-    if failed_rows:
-        entry["notes"].append(f"Requests that cannot run are not priced. Rows with one: {failed_rows:,}.")
+    entry = describe(price, totals, exact_tokens=is_exact, measured=False, failed_rows=failed_rows)
+    answers = bill(planner.traffic, replace(price, rules=None, tiers=[_answers_only(tier) for tier in price.tiers]))
+    entry["usd_answers"] = float(answers["uncached"].sum())
     if planner.note_tokens:
         entry["notes"].append("Only the first round is priced: later ones depend on its answers.")
     return entry | ({"break_even_seconds": 3600 * min(totals.values()) / hourly} if hourly else {})
+
+
+def _answers_only(tier: Tier) -> Tier:
+    return tier._replace(input=0)
 
 
 def _tasks(workload: Workload, planner: Planner) -> Iterator[dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 import vl_convert
 from markupsafe import Markup
 
-from prefixflow.pipeline.costs.bills import SCENARIOS
+from prefixflow.pipeline.costs.bills import known_scenarios, money
 
 Spec = dict[str, Any]
 Rows = Sequence[Mapping[str, Any]]
@@ -63,8 +63,8 @@ def bars(rows: Rows) -> Markup:
     )
 
 
-def scenarios(price: Mapping[str, Any], money: Callable[[float], str]) -> Markup:
-    known = {name: usd for scenario, name in SCENARIOS.items() if (usd := price[f"usd_{scenario}"]) is not None}
+def scenarios(price: Mapping[str, Any]) -> Markup:
+    known = known_scenarios(price)
     least = min(known.values())
     return bars(
         [{"name": name, "value": usd, "text": money(usd), "is_best": usd == least} for name, usd in known.items()]
@@ -93,10 +93,10 @@ def tokens_by_task(tasks: Rows) -> Markup:
     )
 
 
-def icicle(nodes: Rows) -> Markup:
-    """Each shared node as a box: across, its tokens; down, the requests that share it."""
-    requests, height = max(node["first_request"] + node["requests"] for node in nodes), 320
-    depth = max(node["start"] + node["tokens"] for node in nodes)
+def icicle(nodes: Rows, requests: int, mean_tokens: int) -> Markup:
+    """Each shared node as a box: across, its tokens; down, the requests that share it. What is not shared is blank."""
+    requests, height = max(requests, *(node["first_request"] + node["requests"] for node in nodes)), 320
+    depth = max(mean_tokens, *(node["start"] + node["tokens"] for node in nodes))
 
     def chart(width: int) -> Spec:
         boxes = [
@@ -106,7 +106,12 @@ def icicle(nodes: Rows) -> Markup:
             for n in nodes
         ]
         across = {"field": "left", "type": "quantitative", "title": "position in the prompt, in tokens"}
-        down = {"field": "top", "type": "quantitative", "title": "requests", "scale": {"reverse": True, "nice": False}}
+        down = {
+            "field": "top",
+            "type": "quantitative",
+            "title": "requests",
+            "scale": {"reverse": True, "domain": [0, requests], "nice": False},
+        }
         shade = {
             "field": "depth",
             "type": "nominal",
@@ -117,7 +122,10 @@ def icicle(nodes: Rows) -> Markup:
         return {
             "data": {"values": boxes},
             "height": height,
-            "encoding": {"x": across | {"scale": {"nice": False}}, "y": down | {"axis": {"tickMinStep": 1}}},
+            "encoding": {
+                "x": across | {"scale": {"domain": [0, depth], "nice": False}},
+                "y": down | {"axis": {"tickMinStep": 1}},
+            },
             "layer": [
                 {
                     "mark": {"type": "rect", "stroke": "var(--card)", "strokeWidth": 1},

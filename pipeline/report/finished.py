@@ -26,7 +26,7 @@ _DEAREST, _LABELS = 10, 20
 
 class FinishedRun:
     def __init__(self, path: Path, pricing: Pricing) -> None:
-        self.folder = RunFolder(path)
+        self.folder = RunFolder(path / "on" if (path / "compare.json").exists() else path)
         if (summary := read_json(self.folder.summary)) is None or not self.folder.has_results():
             raise JobError(f"{path} is not a finished run: it needs summary.json, results.parquet and ledger.parquet")
         self.summary: dict[str, Any] = summary
@@ -35,16 +35,16 @@ class FinishedRun:
         self._ledger = pl.scan_parquet(self.folder.ledger, glob=False)
         self._dollars: Counter[tuple[str, str, str]] = Counter()
 
-        prices = load_prices(pricing.price, datetime.date.fromisoformat(summary["date"]))
+        prices = load_prices(pricing.price, datetime.datetime.fromisoformat(summary["started_at"]).date())
         rounds = list(self._traffic()) if prices else []
         for price in prices:
             self._add_price(price, rounds)
-        if pricing.hourly_price:
-            self.add_machine("measured", summary, pricing.hourly_price)
+        self.machine_usd = pricing.hourly_price and self.add_machine(summary, pricing.hourly_price)
 
-    def add_machine(self, scenario: str, summary: dict[str, Any], hourly_price: float) -> float:
+    def add_machine(self, summary: dict[str, Any], hourly_price: float) -> float:
         """Price a run's device seconds, divided among the tasks by this run's share of the tokens."""
         dollars = float(summary["device_seconds"] * hourly_price / 3600)
+        scenario = "measured_cache_off" if summary["cache"] == "off" else "measured"
         work = self._ledger.group_by("task").agg(work=(pl.col("amortized_tokens") + pl.col("decode_tokens")).sum())
         shares = work.select("task", (pl.col("work") / pl.sum("work")).fill_nan(0)).sort("task").collect()
         for task, share in shares.iter_rows():
@@ -55,6 +55,14 @@ class FinishedRun:
     def costs(self) -> pl.DataFrame:
         rows = [(self.summary["run_id"], task, None, *rest, usd) for (task, *rest), usd in self._dollars.items()]
         return pl.DataFrame(rows, _COSTS, orient="row")
+
+    def first_round(self) -> tuple[int, int]:
+        """The number of requests that the tree is made of, and their mean length."""
+        first = self._ledger.filter(
+            pl.col("prompt_tokens") > 0, pl.col("stage") == pl.col("stage").first().over("row", "task")
+        )
+        requests, tokens = first.select(pl.len(), pl.sum("prompt_tokens")).collect().row(0)
+        return requests, tokens // max(1, requests)
 
     def tokens_by_task(self) -> list[dict[str, Any]]:
         sums = pl.col("computed_tokens", "cached_tokens", "decode_tokens").sum()
@@ -69,7 +77,8 @@ class FinishedRun:
         dearest = rows.sort("tokens", "row", descending=[True, False]).head(_DEAREST).collect().to_dicts()
         job = self.summary["job"]
         kept = list(dict.fromkeys([*filter(None, [job.get("id")]), *job.get("keep", ())]))
-        results = pl.scan_parquet(self.folder.results, glob=False).select("row", pl.selectors.by_name(kept))
+        readable = pl.selectors.by_name(kept) & (pl.selectors.string() | pl.selectors.numeric())
+        results = pl.scan_parquet(self.folder.results, glob=False).select("row", readable)
         found = results.filter(pl.col("row").is_in([row["row"] for row in dearest])).collect()
         about = {row: ", ".join(str(cell) for cell in cells if cell is not None) for row, *cells in found.iter_rows()}
         return [row | {"about": about[row["row"]][:160]} for row in dearest]
@@ -77,7 +86,8 @@ class FinishedRun:
     def label_counts(self) -> dict[str, list[dict[str, Any]]]:
         """For each classification, its commonest labels with their rows and mean probability."""
         results = pl.scan_parquet(self.folder.results, glob=False)
-        tasks = self._ledger.select(pl.col("task").unique(maintain_order=True)).collect()["task"]
+        tasks = [name for name, task in self.summary["job"].get("tasks", {}).items() if "labels" in task] or ["output"]
+        columns = results.collect_schema()
         return {
             task: results.select(label=pl.col(task), probability=pl.col(f"{task}_probability"))
             .drop_nulls()
@@ -88,20 +98,23 @@ class FinishedRun:
             .collect()
             .to_dicts()
             for task in tasks
-            if f"{task}_probability" in results.collect_schema()
+            if (columns.get(task), columns.get(f"{task}_probability")) == (pl.String, pl.Float64)
         }
 
     def _traffic(self) -> Iterator[tuple[Traffic, pl.Series]]:
         """Each round's requests with their measured outputs, and each request's task."""
         index, is_last = 0, False
         while not is_last:
-            if not (planned := Round(self.folder.work, index)).load() or planned.pending:
+            if not (planned := Round(self.folder.work, index)).load() or not planned.is_whole:
                 raise JobError(f"pricing replays the requests in {self.folder.work}, which are missing or damaged")
             traffic = planned.traffic()
             entries = pl.read_parquet(planned.entry_files, columns=["order", "task", "completion_tokens"], glob=False)
             entries = entries.sort("order")[traffic.order]
             yield replace(traffic, output=entries["completion_tokens"].to_numpy()), entries["task"]
             index, is_last = index + 1, planned.is_last
+
+    def _refused_rows(self) -> int:
+        return int(self._ledger.filter(status="error", prompt_tokens=0).select(pl.n_unique("row")).collect().item())
 
     def _add_price(self, price: Price, rounds: list[tuple[Traffic, pl.Series]]) -> None:
         totals: Counter[str] = Counter()
@@ -110,5 +123,5 @@ class FinishedRun:
                 totals[scenario] += dollars.sum().item()
                 by_task = pl.DataFrame({"task": tasks, "usd": dollars}).group_by("task").sum().sort("task")
                 self._dollars.update({(task, price.name, scenario): usd for task, usd in by_task.iter_rows()})
-        self.prices.append(describe(price, totals, exact_tokens=False, measured=True))
+        self.prices.append(describe(price, totals, exact_tokens=False, measured=True, failed_rows=self._refused_rows()))
         self.warnings += price_warnings(rounds[0][0], price)

@@ -10,10 +10,12 @@ import polars as pl
 
 from prefixflow.pipeline.costs.bills import money
 from prefixflow.pipeline.errors import JobError, RunError
+from prefixflow.pipeline.figures import share
 from prefixflow.pipeline.options import Pricing
 from prefixflow.pipeline.report import charts
 from prefixflow.pipeline.report.finished import FinishedRun
 from prefixflow.pipeline.store.durable import FORMAT_VERSION, durable
+from prefixflow.pipeline.store.folder import RunFolder
 from prefixflow.pipeline.validation import user_path
 
 
@@ -28,7 +30,7 @@ def report_runs(
 
     Args:
         runs: One run folder or several. The page is about the newest, with a trend over all.
-        output: The folder to write to. By default the last one in `runs`.
+        output: The folder to write to. By default the newest run's.
         price: `PROVIDER:MODEL` or a file of rates, or several.
         hourly_price: Dollars an hour for one worker, loading included.
 
@@ -38,25 +40,26 @@ def report_runs(
     folders = [user_path(run) for run in ([runs] if isinstance(runs, str | Path) else runs)]
     if not folders:
         raise JobError("a report needs at least one run folder")
-    target = user_path(output or folders[-1])
-    write_report(folders, target, Pricing.of(price=price, hourly_price=hourly_price))
-    return target / "report.html"
+    return write_report(
+        folders, user_path(output) if output else None, Pricing.of(price=price, hourly_price=hourly_price)
+    )[0]
 
 
 def write_report(
-    folders: Sequence[Path], target: Path, pricing: Pricing, comparison: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
-    """Returns the newest run's `prices`, and with an hourly price its `usd_on` and the comparison's `usd_off`."""
+    folders: Sequence[Path], target: Path | None, pricing: Pricing, comparison: Mapping[str, Any] | None = None
+) -> tuple[Path, dict[str, Any]]:
+    """Returns the page's path, and the newest run's `prices`, with `usd_on` and `usd_off` if the machine is priced."""
     by_id = {run.summary["run_id"]: run for run in (FinishedRun(folder, pricing) for folder in folders)}
     runs = sorted(by_id.values(), key=lambda run: run.summary["started_at"])
     run, machine = runs[-1], {}
+    out = RunFolder(target) if target else run.folder
     if hourly := pricing.hourly_price:
-        machine["usd_on"] = run.summary["device_seconds"] * hourly / 3600
+        machine["usd_on"] = run.machine_usd
         if comparison:
-            machine["usd_off"] = run.add_machine("measured_cache_off", comparison["off"], hourly)
+            machine["usd_off"] = run.add_machine(comparison["off"], hourly)
 
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"count": "{:,.0f}".format, "share": _share, "money": money, "duration": _duration}
+    environment.filters |= {"count": "{:,.0f}".format, "share": share, "money": money, "duration": _duration}
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     page = template.render(
         run=run,
@@ -67,34 +70,28 @@ def write_report(
         by_task=run.costs.rows_by_key(["price", "task"], named=True),
         trends=_trends(runs) if len(runs) > 1 else [],
         charts=charts,
-        money=money,
     )
     try:
-        target.mkdir(parents=True, exist_ok=True)
-        with durable(target / "costs.parquet") as file:
+        out.path.mkdir(parents=True, exist_ok=True)
+        with durable(out.costs) as file:
             costs = pl.concat(run.costs for run in runs)
             costs.write_parquet(file, metadata={"prefixflow.format_version": str(FORMAT_VERSION)})
-        with durable(target / "report.html") as file:
+        with durable(out.report) as file:
             file.write(page.encode())
     except OSError as error:
-        raise RunError(f"cannot write to {target}: {error.strerror or error}") from error
-    return {"prices": run.prices, **machine}
+        raise RunError(f"cannot write to {out.path}: {error.strerror or error}") from error
+    return out.report, {"prices": run.prices, **machine}
 
 
 def _trends(runs: Sequence[FinishedRun]) -> list[tuple[str, list[dict[str, Any]]]]:
     tokens, dollars = [], []
     for number, run in enumerate(runs, 1):
-        name = f"{number}. {run.summary['date']}"
+        name = f"{number}. {run.summary['name']} {run.summary['started_at'][:10]}"
         tokens += [{"run": name, "series": s, "value": run.summary[f"{s}_tokens"]} for s in ("prompt", "computed")]
         paid = run.costs.filter(pl.col("scenario").is_in(["planned_order", "measured"]))
         totals = paid.group_by("price", maintain_order=True).agg(pl.sum("usd"))
         dollars += [{"run": name, "series": price, "value": usd} for price, usd in totals.iter_rows()]
     return [(title, points) for title, points in (("tokens", tokens), ("dollars, with caching", dollars)) if points]
-
-
-def _share(value: float) -> str:
-    """Never rounded up to all."""
-    return f"{min(value, 0.999) if value < 1 else value:.1%}"
 
 
 def _duration(seconds: float) -> str:

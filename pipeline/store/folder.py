@@ -29,6 +29,8 @@ class RunFolder:
         self.results = path / "results.parquet"
         self.ledger = path / "ledger.parquet"
         self.summary = path / "summary.json"
+        self.report = path / "report.html"
+        self.costs = path / "costs.parquet"
         self.work = path / "work"
         self._manifest = path / "run.json"
         self._input = self.work / "input.arrows"
@@ -69,7 +71,7 @@ class RunFolder:
 
     def start(self, parts: Fingerprint, date: datetime.date) -> dict[str, Any]:
         """Clear away any earlier run, and return the new one's manifest. Files that are not a run's stay."""
-        for file in (self.summary, self.results, self.ledger):
+        for file in (self.summary, self.results, self.ledger, self.report, self.costs):
             file.unlink(missing_ok=True)
         if self.work.exists():
             shutil.rmtree(self.work)

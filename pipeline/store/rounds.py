@@ -99,6 +99,11 @@ class Round:
         """The shards whose answers are not stored, or not readable."""
         return [shard for shard in range(len(self.shards)) if not is_whole_parquet(self._answers_path(shard))]
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether every shard's requests and answers are stored."""
+        return not self.pending and all(is_whole_parquet(self._requests_path(s)) for s in range(len(self.shards)))
+
     def requests(self, shard: int) -> list[Planned]:
         return list(read_requests(self._requests_path(shard)))
 

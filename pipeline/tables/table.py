@@ -124,7 +124,7 @@ def _find_files(names: Sequence[Any], folder: Path) -> list[Path]:
 
 
 def _is_run(folder: Path) -> bool:
-    return (folder / "run.json").exists() and (folder / "work").is_dir()
+    return ((folder / "run.json").exists() and (folder / "work").is_dir()) or (folder / "compare.json").exists()
 
 
 def to_arrow(given: Any) -> pa.Table:

@@ -58,3 +58,18 @@ def test_mistakes_are_refused_before_any_weights_load(job, tmp_path, meter):
     with pytest.raises(JobError, match="not a comparison"):
         compare_job(job, tmp_path)
     assert meter.engines == 0
+
+
+def test_a_sample_of_one_large_group_is_spread_over_it_and_of_the_size_asked(tiny_model, tmp_path):
+    table = pl.DataFrame({"text": [f"{number:03}" for number in range(80)]})
+    tasks = {name: {"prompt": "{{ text }}", "examples": [{"user": name * 60, "assistant": "x"}]} for name in "ab"}
+    compare_job(Job(model=tiny_model, input=table, id="text", max_tokens=1, tasks=tasks), tmp_path, sample=20)
+    picked = pl.read_parquet(tmp_path / "on/results.parquet")["text"].cast(int)
+    assert len(picked) == 20
+    assert picked.max() - picked.min() > 40
+
+
+def test_a_sample_does_not_hide_that_every_row_fails(tiny_model, tmp_path):
+    job = Job(model=tiny_model, input=pl.DataFrame({"prompt": [None] * 5}, schema={"prompt": pl.String}))
+    comparison = compare_job(job, tmp_path, sample=2)
+    assert (comparison["ok"], comparison["on"]["failed_rows"]) == (False, 5)

@@ -92,3 +92,20 @@ def test_what_cannot_be_reported_is_named(job, run, rates, tmp_path):
     assert report_runs(folder).exists()
     with pytest.raises(JobError, match="missing or damaged"):
         report_runs(folder, price=rates)
+
+
+def test_a_run_without_caching_is_not_billed_as_one_with_it(job, run):
+    page = report_runs(run(job, limit=1, cache="off").folder, hourly_price=1)
+    assert set(pl.read_parquet(page.with_name("costs.parquet"))["scenario"]) == {"measured_cache_off"}
+
+
+def test_a_report_goes_beside_the_run_that_it_describes_and_goes_with_it(job, run):
+    older, newer = run(job, limit=1), run(job, limit=2)
+    page = report_runs([newer.folder, older.folder])
+    assert page.parent == newer.folder
+    run(job, newer.folder, limit=1, overwrite=True)
+    assert not page.exists()
+
+
+def test_rows_that_were_not_priced_are_mentioned(comparison):
+    assert "Rows with one: 1." in " ".join(comparison["prices"][0]["notes"])
