@@ -32,25 +32,28 @@ class Lane:
         self.reads: list[Read] = []
         self._state = np.empty((0, 4), np.int64)
         """[rows, 4]: the next token, its source, its position, and how many more are promised."""
-        self._paths = np.empty((3, 0, 1), np.int64)
-        """[3, rows, depth]: the slot, length and position of each extent from the root down, then empty ones."""
+        self._paths = np.empty((3, 1, 0), np.int64)
+        """[3, depth, rows]: the slot, length and position of each extent from the root down, then empty ones."""
 
     def lay_out(self, rows: int) -> Step:
         """The step of the first `rows` rows. Neighbors that have an extent in common share its block."""
         tokens, _, positions, _ = self._state[:rows].T.copy()
-        slots, lengths, starts = self._paths[:, :rows].transpose(0, 2, 1)
-        visible = np.minimum(lengths, positions + 1 - starts).clip(min=0)
-        own = (visible > 0).sum(0) - 1, np.arange(rows)
+        slots, lengths, starts = np.ascontiguousarray(self._paths[:, :, :rows])
+        visible = np.minimum(lengths, positions + 1 - starts)
+        is_real = visible > 0
+        queries = np.arange(rows)
+        own = (is_real.sum(0) - 1) * rows + queries
 
-        opens = np.ones(slots.shape, bool)
-        opens[:, 1:] = (slots[:, 1:] != slots[:, :-1]) | (visible[:, 1:] != visible[:, :-1])
-        firsts = np.flatnonzero(opens)
-        counts = np.diff(firsts, append=opens.size)
-        level, query = np.divmod(firsts, rows)
-        real = visible[level, query] > 0
-        at = level[real], query[real]
-        blocks = Blocks(at[1], at[1] + counts[real], slots[at], visible[at], starts[at])
-        return Step(tokens, positions, slots[own] + visible[own] - 1, own[1], blocks)
+        # Level by level, a block opens wherever a row's extent is not its neighbor's.
+        slots, visible = slots.ravel(), visible.ravel()
+        opens = np.ones(len(slots) + 1, bool)
+        opens[1:-1] = (slots[1:] != slots[:-1]) | (visible[1:] != visible[:-1])
+        opens[::rows] = True
+        bounds = opens.nonzero()[0]
+        kept = is_real.take(bounds[:-1]).nonzero()[0]
+        at, first = bounds[kept], bounds[kept] % rows
+        blocks = Blocks(first, first + bounds[kept + 1] - at, slots[at], visible[at], starts.take(at))
+        return Step(tokens, positions, slots[own] + visible[own] - 1, queries, blocks)
 
     def advance(self, rows: int, source: int) -> list[Running]:
         """Move on the first `rows` rows, which were the first reads of step `source`. Returns those that leave."""
@@ -70,7 +73,7 @@ class Lane:
         self.reads += [piece.reads[-1].following() for piece, _ in pieces]
         states = [(~index, source, piece.node.end, piece.reads[-1].ahead) for piece, index in pieces]
         self._state = np.concatenate([self._state, states])
-        self._paths = np.concatenate([self._paths, np.zeros((3, len(pieces), self._paths.shape[2]), np.int64)], axis=1)
+        self._paths = np.concatenate([self._paths, np.zeros((*self._paths.shape[:2], len(pieces)), np.int64)], axis=2)
         for row in range(first, len(self.members)):
             self._describe(row)
 
@@ -85,7 +88,7 @@ class Lane:
     def split_at(self, slot: int) -> None:
         """A node was split before `slot`. Rows whose extents follow suit can share their blocks with later rows."""
         slots, lengths, _ = self._paths
-        for row in np.flatnonzero(((slots < slot) & (slot < slots + lengths)).any(1)).tolist():
+        for row in np.flatnonzero(((slots < slot) & (slot < slots + lengths)).any(0)).tolist():
             self._describe(row)
 
     def _describe(self, row: int) -> None:
@@ -96,9 +99,9 @@ class Lane:
                 if (length := length if node is tip else min(length, node.end - position)) > 0:
                     extents.append((slot, length, position))
                     position += length
-        if (missing := len(extents) - self._paths.shape[2]) > 0:
-            self._paths = np.pad(self._paths, ((0, 0), (0, 0), (0, missing)))
-        self._paths[:, row, : len(extents)] = np.transpose(extents)
+        if (missing := len(extents) - self._paths.shape[1]) > 0:
+            self._paths = np.pad(self._paths, ((0, 0), (0, missing), (0, 0)))
+        self._paths[:, : len(extents), row] = np.transpose(extents)
 
     def _remove(self, leaving: NDArray[np.bool_]) -> list[Running]:
         gone = []
@@ -112,6 +115,6 @@ class Lane:
             staying = ~leaving
             kept = staying.tolist()
             self.members, self.reads = list(compress(self.members, kept)), list(compress(self.reads, kept))
-            self._state, self._paths = self._state[staying], self._paths[:, staying]
-            self._paths = self._paths[:, :, : max(1, self._paths[1].any(0).sum())]
+            self._state, paths = self._state.compress(staying, axis=0), self._paths.compress(staying, axis=2)
+            self._paths = paths[:, : max(1, paths[1].any(1).sum())]
         return gone

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prefixflow.engine.decoding.decoder import Branch, Feed, Read, Reading
-from prefixflow.engine.request import Generation, Request, SpanUse
+from prefixflow.engine.request import Completion, Generation, Request, SpanUse
 from prefixflow.engine.slots import cut
 from prefixflow.engine.tree import Node
 
@@ -39,11 +39,17 @@ class Running:
         self.pieces = deque([Piece(self, leaf, leaf.start, leaf.prompt.tolist(), ())])
         self._prompt_length = leaf.end
         self._readings: list[Reading] = []
-        used = {node.span: node.end for node in reversed(list(leaf.path())[1:])}
-        starts = [0, *used.values()]
         self.generation.completion.cached_tokens = leaf.start
-        self.generation.completion.uses = [SpanUse(s, end - starts[i]) for i, (s, end) in enumerate(used.items())]
         self.queue(self.generation.start())
+
+    def finish(self) -> Completion:
+        """The completion, with the spans that its cached tokens came from. Call it while the path is still held."""
+        completion, used = self.generation.completion, dict[int, int]()
+        for node in self.leaf.path():
+            if node.start < completion.cached_tokens:
+                used[node.span] = used.get(node.span, 0) + node.length
+        completion.uses = [SpanUse(*use) for use in reversed(used.items())]
+        return completion
 
     def cut(self, piece: Piece, count: int) -> Piece:
         """Make a waiting piece's first `count` tokens a piece of their own."""

@@ -140,12 +140,13 @@ class Scheduler:
         self._last = node
 
     def _retire(self, running: Running) -> Completion:
+        completion = running.finish()
         del self.running[running]
         self._queued.pop(running, None)
         for branch in running.branches.values():
             self.tree.slots.release(branch.extents)
         self.tree.release(running.leaf)
-        return running.generation.completion
+        return completion
 
 
 def _lay_out(pieces: list[Piece]) -> Step:

@@ -35,9 +35,11 @@ class SlotAllocator:
         """Take `count` of the available slots: in one piece if a gap is large enough, else from the largest gaps."""
         self.available -= count
         for index, gap in enumerate(self._free):
-            if gap.length >= count:
-                taken, self._free[index : index + 1] = cut([gap], count)
-                return taken
+            if gap.length == count:
+                return [self._free.pop(index)]
+            if gap.length > count:
+                self._free[index] = Extent(gap.start + count, gap.length - count)
+                return [Extent(gap.start, count)] if count else []
         taken, rest = cut(sorted(self._free, key=lambda gap: -gap.length), count)
         self._free = sorted(rest)
         return taken

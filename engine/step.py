@@ -41,8 +41,8 @@ class Step:
 
 def ranges(starts: Indices, lengths: Indices) -> Indices:
     """All of `range(start, start + length)`, one after another."""
-    ends = lengths.cumsum()
-    counted: Indices = np.arange(lengths.sum()) + np.repeat(starts - ends + lengths, lengths)
+    counted: Indices = (starts + lengths - lengths.cumsum()).repeat(lengths)
+    counted += np.arange(len(counted))
     return counted
 
 

@@ -69,13 +69,14 @@ class PrefixTree:
 
     def match(self, tokens: Tokens) -> Node:
         """The node that ends where `tokens` leave the tree, split from a longer one if need be. The caller holds it."""
-        node = self.root
-        while node.end < len(tokens) and (child := node.children.get(int(tokens[node.end]))):
-            shared = common_length(child.prompt, tokens[node.end :])
-            if shared < len(child.prompt) or child.is_leaf:
-                node = self._split(child, shared)
+        node, end = self.root, 0
+        while end < len(tokens) and (child := node.children.get(tokens.item(end))):
+            ahead = tokens[end : end + len(child.prompt)]
+            # Comparing bytes is the cheap way to pass a node that matches in full, as most do.
+            if child.is_leaf or ahead.tobytes() != child.prompt.tobytes():
+                node = self._split(child, common_length(child.prompt, ahead))
                 break
-            node = child
+            node, end = child, end + len(ahead)
         return self.hold(node)
 
     def grow(self, parent: Node, prompt: Tokens, room: int, span: int) -> Node:
@@ -84,7 +85,7 @@ class PrefixTree:
         leaf = Node(self.hold(parent), parent.end, len(prompt), extents, prompt, span, is_leaf=True)
         # A repeated prompt runs its last token again, for the logits. The newer leaf takes the older one's place,
         # because it is the one that is kept for the next prompt.
-        parent.children[int(prompt[0])] = leaf
+        parent.children[prompt.item(0)] = leaf
         return self.hold(leaf)
 
     def hold(self, node: Node) -> Node:

@@ -40,10 +40,10 @@ class Tiling:
     def plan(self, step: Step) -> TilePlan[Indices]:
         blocks = step.blocks
         counts = blocks.end_query - blocks.first_query
-        table = np.stack([blocks.first_query, counts, blocks.slot, blocks.length, blocks.position, counts], axis=1)
+        table = np.array([blocks.first_query, counts, blocks.slot, blocks.length, blocks.position, counts]).T
         is_narrow = counts <= self.narrow
-        narrow = self._split_keys(table[is_narrow], self.narrow)
-        wide = _split_queries(self._split_keys(table[~is_narrow], self.wide), self.wide)
+        narrow = self._split_keys(table.compress(is_narrow, axis=0), self.narrow)
+        wide = _split_queries(self._split_keys(table.compress(~is_narrow, axis=0), self.wide), self.wide)
 
         items = np.concatenate([wide, narrow])
         items[:, 5] = items[:, 1].cumsum() - items[:, 1]
@@ -58,10 +58,9 @@ class Tiling:
         """Cut each block that is much longer than an even share of the work into about such shares."""
         lengths = items[:, 3]
         share = max(_LEAST_SPLIT, int(-(-items[:, 1] // tile) @ lengths) // self.enough)
-        pieces = np.maximum(1, (lengths + share // 2) // share)
-        if pieces.sum() == len(items):
+        if lengths.max(initial=0) + share // 2 < 2 * share:
             return items
-        index, items, pieces = _repeat(items, pieces)
+        index, items, pieces = _repeat(items, np.maximum(1, (lengths + share // 2) // share))
         begin, end = items[:, 3] * index // pieces, items[:, 3] * (index + 1) // pieces
         items[:, 2] += begin
         items[:, 3] = end - begin
@@ -79,4 +78,4 @@ def _split_queries(items: Indices, tile: int) -> Indices:
 
 def _repeat(items: Indices, times: Indices) -> tuple[Indices, Indices, Indices]:
     """For each copy: which one it is, the item, and how many there are."""
-    return ranges(np.zeros_like(times), times), items.repeat(times, axis=0), times.repeat(times)
+    return ranges(np.zeros(len(times), np.int64), times), items.repeat(times, axis=0), times.repeat(times)
