@@ -40,7 +40,7 @@ def test_a_price_needs_no_model(prefixflow, request_table):
     table = request_table(*(f"{'The river runs to the sea. ' * 200}Question {number}?" for number in range(3)))
     status, out, _ = prefixflow("plan", table, "--price", "openai:gpt-4o-mini", "--hourly-price", 0.01)
     assert status == 0
-    assert all(part in out for part in ("user The river", "batch API", "counted exactly", "assumed", "is cheaper if"))
+    assert all(part in out for part in ("user The river", "batch API", "counted exactly", "assumed", "To cost less"))
 
 
 def test_an_unknown_price_exits_2(prefixflow, request_table):
