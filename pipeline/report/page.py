@@ -97,7 +97,7 @@ def _trends(runs: Sequence[FinishedRun]) -> list[tuple[str, list[dict[str, Any]]
 def _duration(seconds: float) -> str:
     return (
         f"{seconds:.1f} s"
-        if seconds < 120
+        if seconds < 600
         else f"{seconds / 60:.0f} min"
         if seconds < 7200
         else f"{seconds / 3600:.1f} h"
