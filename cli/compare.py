@@ -63,7 +63,8 @@ def _print_comparison(comparison: Mapping[str, Any]) -> None:
     if "usd_on" in comparison:
         rows.append(("this machine", money(comparison["usd_off"]), money(comparison["usd_on"])))
     if whole := comparison["extrapolated"]:
-        print_text(f"These figures are of a sample: {runs[1]['rows']:,} of {whole['rows']:,} rows.\n")
+        print_text(f"These figures are of a sample: {runs[1]['rows']:,} of {whole['rows']:,} rows.")
+        print_text(f"In the whole job, {share(whole['reuse'], 1)} of the prompt tokens are shared.\n")
     print_errors(comparison["on"]["errors"])
     print_table("Caching", rows, [Column(), Column("off", justify="right"), Column("on", justify="right")])
     print_prices(comparison["prices"])
@@ -74,6 +75,6 @@ def _print_comparison(comparison: Mapping[str, Any]) -> None:
     if whole:
         print_text(
             "Extrapolated to all rows: "
-            f"{whole['off_seconds']:,.0f} seconds with caching off, {whole['on_seconds']:,.0f} with it on."
+            f"{whole['off_seconds']:,.1f} seconds with caching off, {whole['on_seconds']:,.1f} with it on."
         )
     print_text(f"Report: {Path(comparison['folder'], 'report.html')}")

@@ -46,6 +46,8 @@ def exit_on_signal(advice: str = "") -> Iterator[None]:
     previous = {stop: signal.signal(stop, unwind) for stop in STOP_SIGNALS}
     try:
         yield
+        if received:  # Python drops an exception that is raised inside a finalizer.
+            raise KeyboardInterrupt
     except BaseException as error:
         # A library may turn the interrupt into an error of its own, above all while it is being imported.
         if received is None and not isinstance(error, KeyboardInterrupt):

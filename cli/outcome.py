@@ -6,11 +6,12 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import polars as pl
+import pyarrow.parquet as pq
 from rich.table import Column
 
 from prefixflow.cli.terminal import print_errors, print_figures, print_table, print_text, share, shorten
 from prefixflow.pipeline import RunResult
+from prefixflow.pipeline.tables.arrow import python_values
 
 FIRST_ROWS = 3
 CONFUSIONS = 5
@@ -28,7 +29,10 @@ def print_outcome(result: RunResult) -> None:
 
 
 def _print_first_rows(path: Path) -> None:
-    for row in pl.scan_parquet(path, glob=False).head(FIRST_ROWS).collect().iter_rows(named=True):
+    with pq.ParquetFile(path) as file:
+        columns, batch = file.schema_arrow.names, next(file.iter_batches(FIRST_ROWS), None)
+    for values in zip(*map(python_values, batch.columns if batch else ()), strict=True):
+        row = dict(zip(columns, values, strict=True))
         # The id, the kept columns and the answers lie between the row number and the status.
         names = [*takewhile(lambda name: name != "status", row), "error"]
         cells = [

@@ -70,7 +70,7 @@ def _print_plan(planned: Mapping[str, Any]) -> None:
     _print_tree(planned["tree"])
     if memory := planned["kv_bytes"]:
         least, full = (f"{math.ceil(memory[key] / 1e6):,} MB" for key in ("least", "full_batch"))
-        print_text(f"KV memory: at least {least}, and {full} for a full batch.\n")
+        print_text(f"KV memory: at least {least}, and {full} for a full batch. Many labels need more.\n")
     if planned["tokenizer"] != "model":
         print_text(f"The job names no model, so tokens are counted by: {planned['tokenizer']}.\n")
     print_prices(planned.get("prices", ()))

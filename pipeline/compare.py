@@ -153,4 +153,5 @@ def _extrapolate(off: dict[str, Any], on: dict[str, Any], whole: Planner, picked
         return float(run["seconds"]["prefill"] * growth + decode)
 
     on_seconds = seconds(on, (total - traffic.shared.sum()) / (sampled - shared))
-    return {"rows": whole.rows, "off_seconds": seconds(off, total / sampled), "on_seconds": on_seconds}
+    reuse = float(traffic.shared.sum() / total)
+    return {"rows": whole.rows, "reuse": reuse, "off_seconds": seconds(off, total / sampled), "on_seconds": on_seconds}

@@ -76,8 +76,10 @@ def _load_price(name: str, date: datetime.date) -> Price:
         return _from_file(name)
     provider_id, _, model_id = name.partition(":")
     providers = {provider.id: provider for provider in get_snapshot().providers}
-    if not model_id:
-        raise JobError(f"--price: expected PROVIDER:MODEL, such as openai:gpt-4o-mini, or a YAML file, not '{name}'")
+    if not model_id or "," in name:
+        raise JobError(
+            f"--price: expected PROVIDER:MODEL, such as openai:gpt-4o-mini, or a YAML file, once for each, not '{name}'"
+        )
     if provider_id not in providers:
         hint = suggestion(provider_id, providers) or f" The providers are: {', '.join(providers)}."
         raise JobError(f"--price: unknown provider '{provider_id}'.{hint}")
@@ -96,6 +98,7 @@ def _load_price(name: str, date: datetime.date) -> Price:
     if batch_tiers and batch.cache_read_mtok == standard.cache_read_mtok:  # No cached rate is listed for a batch.
         batch_tiers = [tier._replace(cache_read=tier.input, cache_write=tier.input) for tier in batch_tiers]
     rules, source = _rules(provider_id, model.id, standard)
+    source += "" if model.id == model_id else f"; rates of {model.id}"
     openai_model = model.id if provider_id == "openai" else None
     return Price(name, _tiers(standard), batch_tiers, rules, source, openai_model)
 
@@ -137,6 +140,10 @@ def _from_file(name: str) -> Price:
         raise JobError(f"{name}: {explain(error)}") from None
     if own.cache_write is not None and own.cache_read is None:
         raise JobError(f"{name}: cache_write has no effect without cache_read; give that rate too")
+    if own.cache_write is not None and own.cache_write < own.input:
+        raise JobError(
+            f"{name}: cache_write is the whole price of a token that is written, so it cannot be below input"
+        )
     rates = [
         own.input,
         own.output,

@@ -1,6 +1,8 @@
 """Vega-Lite charts, drawn here as SVG so that the page needs no script. Their colors are the page's CSS variables."""
 
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import vl_convert
@@ -12,6 +14,7 @@ Spec = dict[str, Any]
 Rows = Sequence[Mapping[str, Any]]
 
 _WIDTHS = {"wide": 820, "narrow": 320}
+_LETTER_PIXELS = 6.5
 _INK, _FAINT, _LINE = "var(--ink)", "var(--faint)", "var(--line)"
 _PAID, _SAVED, _OTHER = "var(--paid)", "var(--saved)", "var(--other)"
 _CONFIG = {
@@ -21,7 +24,7 @@ _CONFIG = {
     "aria": False,
     "axis": {"labelColor": _FAINT, "titleColor": _FAINT, "titleFontWeight": "normal", "gridColor": _LINE}
     | {"domain": False, "ticks": False, "labelPadding": 6, "labelFontSize": 12, "titleFontSize": 12, "tickCount": 4},
-    "legend": {"labelColor": _FAINT, "labelFontSize": 12, "orient": "top", "title": None},
+    "legend": {"labelLimit": 0, "labelColor": _FAINT, "labelFontSize": 12, "orient": "top", "title": None},
     "text": {"color": _INK, "fontSize": 12},
 }
 
@@ -51,7 +54,7 @@ def bars(rows: Rows) -> Markup:
             "layer": [
                 {"mark": {"type": "bar", "height": 14, "yOffset": 7}, "encoding": {"x": length, "color": color}},
                 {
-                    "mark": above | {"align": "left", "x": 0, "limit": width * 0.7},
+                    "mark": above | {"align": "left", "x": 0},
                     "encoding": {"text": {"field": "name"}},
                 },
                 {
@@ -74,7 +77,7 @@ def scenarios(price: Mapping[str, Any]) -> Markup:
 def tokens_by_task(tasks: Rows) -> Markup:
     kinds = {"computed": "computed_tokens", "decoded": "decode_tokens", "reused": "cached_tokens"}
     values = [
-        {"task": task["task"], "kind": kind, "tokens": task[column], "position": position}
+        {"task": _label(task["task"], 180), "kind": kind, "tokens": task[column], "position": position}
         for task in tasks
         for position, (kind, column) in enumerate(kinds.items())
     ]
@@ -84,7 +87,7 @@ def tokens_by_task(tasks: Rows) -> Markup:
             "height": {"step": 30},
             "mark": "bar",
             "encoding": {
-                "y": {"field": "task", "sort": None, "title": None, "axis": {"labelLimit": width // 4}},
+                "y": {"field": "task", "sort": None, "title": None, "axis": {"labelLimit": 0}},
                 "x": {"field": "tokens", "type": "quantitative"},
                 "color": {"field": "kind", "scale": {"domain": list(kinds), "range": [_PAID, _OTHER, _SAVED]}},
                 "order": {"field": "position"},
@@ -98,11 +101,14 @@ def icicle(nodes: Rows, requests: int, mean_tokens: int) -> Markup:
     requests, height = max(requests, *(node["first_request"] + node["requests"] for node in nodes)), 320
     depth = max(mean_tokens, *(node["start"] + node["tokens"] for node in nodes))
 
+    def room(node: Mapping[str, Any], width: int) -> float:
+        return float(node["tokens"] / depth * (width - 60) - 10)
+
     def chart(width: int) -> Spec:
         boxes = [
             {"left": n["start"], "right": n["start"] + n["tokens"], "top": n["first_request"], "depth": n["depth"] % 2}
-            | {"bottom": n["first_request"] + n["requests"], "room": n["tokens"] / depth * (width - 60) - 10}
-            | {"is_tall": n["requests"] / requests * height >= 16, "text": " ".join(n["text"].split())}
+            | {"bottom": n["first_request"] + n["requests"], "room": room(n, width)}
+            | {"is_tall": n["requests"] / requests * height >= 16, "text": _label(n["text"], room(n, width))}
             for n in nodes
         ]
         across = {"field": "left", "type": "quantitative", "title": "position in the prompt, in tokens"}
@@ -118,7 +124,7 @@ def icicle(nodes: Rows, requests: int, mean_tokens: int) -> Markup:
             "scale": {"range": ["var(--node)", "var(--child)"]},
             "legend": None,
         }
-        label = {"type": "text", "align": "left", "baseline": "top", "dx": 5, "dy": 3, "limit": {"expr": "datum.room"}}
+        label = {"type": "text", "align": "left", "baseline": "top", "dx": 5, "dy": 3}
         return {
             "data": {"values": boxes},
             "height": height,
@@ -146,7 +152,9 @@ def trend(points: Rows, title: str) -> Markup:
     """Each point has a `run`, a `series` and a `value`."""
     return draw(
         lambda width: {
-            "data": {"values": list(points)},
+            "data": {
+                "values": [{**p, "run": _label(p["run"], 240), "series": _label(p["series"], 240)} for p in points]
+            },
             "height": 200,
             "mark": {"type": "line", "point": True},
             "encoding": {
@@ -155,10 +163,18 @@ def trend(points: Rows, title: str) -> Markup:
                     "type": "ordinal",
                     "sort": None,
                     "title": None,
-                    "axis": {"labelOverlap": True, "labelAngle": -30},
+                    "axis": {"labelOverlap": True, "labelLimit": 0, "labelAngle": -30},
                 },
                 "y": {"field": "value", "type": "quantitative", "title": title},
                 "color": {"field": "series", "sort": None, "scale": {"range": [_PAID, _SAVED, _OTHER, _FAINT]}},
             },
         }
     )
+
+
+def _label(text: str, pixels: float) -> str:
+    """Text that SVG can hold, shortened here: Vega would cut an emoji in half."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    widths = accumulate(_LETTER_PIXELS * (2 if unicodedata.east_asian_width(c) in "WF" else 1) for c in line)
+    kept = sum(width <= pixels for width in widths)
+    return line if kept == len(line) else line[: max(0, kept - 1)] + "\u2026"

@@ -4,10 +4,14 @@ import datetime
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from prefixflow.pipeline.advice.warnings import price_warnings
 from prefixflow.pipeline.costs.bills import bill, describe
@@ -18,6 +22,7 @@ from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.store.durable import read_json
 from prefixflow.pipeline.store.folder import RunFolder
 from prefixflow.pipeline.store.rounds import Round
+from prefixflow.pipeline.tables.arrow import python_values
 
 _OWN_MACHINE = "own machine"
 _COSTS = pl.Schema({**dict.fromkeys(("run_id", "task", "tenant", "price", "scenario"), pl.String), "usd": pl.Float64})
@@ -30,6 +35,7 @@ class FinishedRun:
         if (summary := read_json(self.folder.summary)) is None or not self.folder.has_results():
             raise JobError(f"{path} is not a finished run: it needs summary.json, results.parquet and ledger.parquet")
         self.summary: dict[str, Any] = summary
+        self.comparison = read_json(path / "compare.json")
         self.warnings: list[dict[str, Any]] = list(summary["warnings"])
         self.prices: list[dict[str, Any]] = []
         self._ledger = pl.scan_parquet(self.folder.ledger, glob=False)
@@ -77,19 +83,19 @@ class FinishedRun:
         dearest = rows.sort("tokens", "row", descending=[True, False]).head(_DEAREST).collect().to_dicts()
         job = self.summary["job"]
         kept = list(dict.fromkeys([*filter(None, [job.get("id")]), *job.get("keep", ())]))
-        readable = pl.selectors.by_name(kept) & (pl.selectors.string() | pl.selectors.numeric())
-        results = pl.scan_parquet(self.folder.results, glob=False).select("row", readable)
-        found = results.filter(pl.col("row").is_in([row["row"] for row in dearest])).collect()
-        about = {row: ", ".join(str(cell) for cell in cells if cell is not None) for row, *cells in found.iter_rows()}
+        wanted = pc.field("row").isin(pa.array([row["row"] for row in dearest], pa.int64()))
+        found = pq.read_table(self.folder.results, columns=["row", *kept], filters=wanted).combine_chunks()
+        cells = (zip(*map(python_values, batch.columns), strict=True) for batch in found.to_batches())
+        about = {row: ", ".join(str(cell) for cell in own if cell is not None) for row, *own in chain(*cells)}
         return [row | {"about": about[row["row"]][:160]} for row in dearest]
 
     def label_counts(self) -> dict[str, list[dict[str, Any]]]:
         """For each classification, its commonest labels with their rows and mean probability."""
-        results = pl.scan_parquet(self.folder.results, glob=False)
         tasks = [name for name, task in self.summary["job"].get("tasks", {}).items() if "labels" in task] or ["output"]
-        columns = results.collect_schema()
+        columns = {field.name: field.type for field in pq.read_schema(self.folder.results)}
         return {
-            task: results.select(label=pl.col(task), probability=pl.col(f"{task}_probability"))
+            task: pl.LazyFrame(pq.read_table(self.folder.results, columns=[task, f"{task}_probability"]))
+            .select(label=pl.nth(0), probability=pl.nth(1))
             .drop_nulls()
             .group_by("label")
             .agg(rows=pl.len(), probability=pl.mean("probability"))
@@ -98,7 +104,7 @@ class FinishedRun:
             .collect()
             .to_dicts()
             for task in tasks
-            if (columns.get(task), columns.get(f"{task}_probability")) == (pl.String, pl.Float64)
+            if (columns.get(task), columns.get(f"{task}_probability")) == (pa.string(), pa.float64())
         }
 
     def _traffic(self) -> Iterator[tuple[Traffic, pl.Series]]:

@@ -52,6 +52,7 @@ def write_report(
     by_id = {run.summary["run_id"]: run for run in (FinishedRun(folder, pricing) for folder in folders)}
     runs = sorted(by_id.values(), key=lambda run: run.summary["started_at"])
     run, machine = runs[-1], {}
+    comparison = comparison or run.comparison
     out = RunFolder(target) if target else run.folder
     if hourly := pricing.hourly_price:
         machine["usd_on"] = run.machine_usd

@@ -148,6 +148,7 @@ def test_two_rates_are_enough(tmp_path):
         ("input: .inf\noutput: 1", "input"),
         ("input: 1\noutput: 1\ncache_reed: 1", "cache_read"),
         ("input: 1\noutput: 1\ncache_write: 2", "cache_read"),
+        ("input: 1\noutput: 1\ncache_read: 0.1\ncache_write: 0.25", "cannot be below input"),
         ("input: [", "rates.yaml"),
         ("", "rates.yaml"),
     ],

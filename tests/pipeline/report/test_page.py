@@ -1,10 +1,13 @@
 import shutil
+from decimal import Decimal
 from pathlib import Path
 
 import polars as pl
+import pyarrow as pa
 import pytest
 from playwright.sync_api import sync_playwright
 
+from prefixflow.cli.outcome import print_outcome
 from prefixflow.pipeline import Job, JobError, report_runs
 from tests.pipeline.report.conftest import HOSTILE
 
@@ -109,3 +112,18 @@ def test_a_report_goes_beside_the_run_that_it_describes_and_goes_with_it(job, ru
 
 def test_rows_that_were_not_priced_are_mentioned(comparison):
     assert "Rows with one: 1." in " ".join(comparison["prices"][0]["notes"])
+
+
+def test_any_text_and_any_kept_column_can_be_shown(tiny_model, run, capsys):
+    odd = pa.array([Decimal("1.5")] * 2, pa.decimal256(76, 38))
+    table = pa.table({"prompt": ["\0\x1b" + "\U0001f642" * 40 + end for end in "ab"], "odd": odd})
+    result = run(
+        Job(model=tiny_model, input=table, keep=["odd"], max_tokens=1, tasks={"\U0001f642" * 40: "{{ prompt }}"})
+    )
+    print_outcome(result)
+    assert "1.5" in capsys.readouterr().out
+    assert all(part in report_runs(result.folder).read_text() for part in ("\U0001f642\u2026", "1.500"))
+
+
+def test_a_report_of_a_comparison_keeps_its_timings(comparison, tmp_path):
+    assert "as fast as with caching off" in report_runs(comparison["folder"], tmp_path).read_text()
