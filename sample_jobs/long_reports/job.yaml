@@ -1,5 +1,6 @@
 # Several questions about documents that do not fit the window. All tasks read the same chunks, each computed once.
 # The reports are made up. The window is set small so that short ones show the idea; leave `max_context` out for real ones.
+# This small model also misses two facts that are there: its notes on them are invented or reworded, so they are dropped.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 input: reports.jsonl
 id: report
