@@ -11,7 +11,7 @@ from rich.table import Column
 
 from prefixflow.cli.terminal import print_errors, print_figures, print_table, print_text, share, shorten
 from prefixflow.pipeline import RunResult
-from prefixflow.pipeline.tables.arrow import python_values
+from prefixflow.pipeline.tables.arrow import python_rows
 
 FIRST_ROWS = 3
 CONFUSIONS = 5
@@ -31,7 +31,7 @@ def print_outcome(result: RunResult) -> None:
 def _print_first_rows(path: Path) -> None:
     with pq.ParquetFile(path) as file:
         columns, batch = file.schema_arrow.names, next(file.iter_batches(FIRST_ROWS), None)
-    for values in zip(*map(python_values, batch.columns if batch else ()), strict=True):
+    for values in python_rows(batch) if batch else ():
         row = dict(zip(columns, values, strict=True))
         # The id, the kept columns and the answers lie between the row number and the status.
         names = [*takewhile(lambda name: name != "status", row), "error"]

@@ -36,6 +36,11 @@ def bill(traffic: Traffic, price: Price) -> dict[str, Dollars]:
     return dollars
 
 
+def answers_usd(traffic: Traffic, price: Price) -> float:
+    """The answers' part of the bill, at the plain rate."""
+    return float((traffic.output * _rates(traffic, price.tiers)[2] / 1e6).sum())
+
+
 def describe(
     price: Price, totals: Mapping[str, float], *, exact_tokens: bool, measured: bool, failed_rows: int = 0
 ) -> dict[str, Any]:
@@ -70,8 +75,13 @@ def money(usd: float) -> str:
 
 
 def _dollars(traffic: Traffic, usage: Usage, tiers: list[Tier]) -> Dollars:
-    table = np.array(tiers, np.float64)
-    _, plain, output, read, write = table[table[:, 0].searchsorted(traffic.length) - 1].T
+    _, plain, output, read, write = _rates(traffic, tiers)
     rest = traffic.length - usage.read - usage.written
     dollars: Dollars = (rest * plain + usage.read * read + usage.written * write + traffic.output * output) / 1e6
     return dollars
+
+
+def _rates(traffic: Traffic, tiers: list[Tier]) -> Dollars:
+    """[the fields of `Tier`, requests]: the tier that each request's length puts it in."""
+    table = np.array(tiers, np.float64)
+    return table[table[:, 0].searchsorted(traffic.length) - 1].T

@@ -3,13 +3,13 @@
 import datetime
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from prefixflow.pipeline.advice.warnings import job_warnings, price_warnings
-from prefixflow.pipeline.costs.bills import bill, describe
-from prefixflow.pipeline.costs.prices import Price, Tier, load_prices
+from prefixflow.pipeline.costs.bills import answers_usd, bill, describe
+from prefixflow.pipeline.costs.prices import Price, load_prices
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.options import Options, Pricing
 from prefixflow.pipeline.planning.planner import Planner, first_round
@@ -118,15 +118,10 @@ def plan_job(
 def _priced(planner: Planner, failed_rows: int, price: Price, is_exact: bool, hourly: float | None) -> dict[str, Any]:
     totals = {scenario: float(dollars.sum()) for scenario, dollars in bill(planner.traffic, price).items()}
     entry = describe(price, totals, exact_tokens=is_exact, measured=False, failed_rows=failed_rows)
-    answers = bill(planner.traffic, replace(price, rules=None, tiers=[_answers_only(tier) for tier in price.tiers]))
-    entry["usd_answers"] = float(answers["uncached"].sum())
+    entry["usd_answers"] = answers_usd(planner.traffic, price)
     if planner.note_tokens:
         entry["notes"].append("Only the first round is priced: later ones depend on its answers.")
     return entry | ({"break_even_seconds": 3600 * min(totals.values()) / hourly} if hourly else {})
-
-
-def _answers_only(tier: Tier) -> Tier:
-    return tier._replace(input=0)
 
 
 def _tasks(workload: Workload, planner: Planner) -> Iterator[dict[str, Any]]:

@@ -22,7 +22,7 @@ from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.store.durable import read_json
 from prefixflow.pipeline.store.folder import RunFolder
 from prefixflow.pipeline.store.rounds import Round
-from prefixflow.pipeline.tables.arrow import python_values
+from prefixflow.pipeline.tables.arrow import python_rows
 
 _OWN_MACHINE = "own machine"
 _COSTS = pl.Schema({**dict.fromkeys(("run_id", "task", "tenant", "price", "scenario"), pl.String), "usd": pl.Float64})
@@ -85,8 +85,8 @@ class FinishedRun:
         kept = list(dict.fromkeys([*filter(None, [job.get("id")]), *job.get("keep", ())]))
         wanted = pc.field("row").isin(pa.array([row["row"] for row in dearest], pa.int64()))
         found = pq.read_table(self.folder.results, columns=["row", *kept], filters=wanted).combine_chunks()
-        cells = (zip(*map(python_values, batch.columns), strict=True) for batch in found.to_batches())
-        about = {row: ", ".join(str(cell) for cell in own if cell is not None) for row, *own in chain(*cells)}
+        cells = chain.from_iterable(map(python_rows, found.to_batches()))
+        about = {row: ", ".join(str(cell) for cell in own if cell is not None) for row, *own in cells}
         return [row | {"about": about[row["row"]][:160]} for row in dearest]
 
     def label_counts(self) -> dict[str, list[dict[str, Any]]]:

@@ -32,6 +32,10 @@ class MemorySource:
         yield from self._table.select(list(columns)).to_batches(batch_rows(len(self._table), self._table.nbytes))
 
 
+def python_rows(batch: pa.RecordBatch) -> Iterator[tuple[Any, ...]]:
+    return zip(*map(python_values, batch.columns), strict=True)
+
+
 def python_values(array: "pa.Array[Any]") -> list[Any]:
     if array.type == pa.json_():
         return [None if text is None else json.loads(text) for text in array.to_pylist()]

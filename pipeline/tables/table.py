@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 
 from prefixflow.pipeline.errors import JobError, suggestion
-from prefixflow.pipeline.tables.arrow import MemorySource, ParquetSource, python_values
+from prefixflow.pipeline.tables.arrow import MemorySource, ParquetSource, python_rows, python_values
 from prefixflow.pipeline.tables.json_lines import JsonLinesSource, json_array
 from prefixflow.pipeline.tables.source import FAULT, LINE, Source
 from prefixflow.pipeline.validation import user_path
@@ -86,7 +86,7 @@ class Table:
             digest.update(ascii(columns).encode())
             # By value: equal tables can be cut into chunks and buffers in different ways.
             for batch in self.batches(columns):
-                for row in zip(*map(python_values, batch.columns), strict=True):
+                for row in python_rows(batch):
                     digest.update(ascii(row).encode())
         return digest.hexdigest()
 
