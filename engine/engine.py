@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from prefixflow.engine.decoding.sampler import Readout
 from prefixflow.engine.decoding.settings import GREEDY, Sampling
 from prefixflow.engine.decoding.text import TextDecoder
 from prefixflow.engine.errors import EngineError, RequestError
+from prefixflow.engine.loop import StepLoop, TokenCounts
 from prefixflow.engine.memory import is_out_of_memory
 from prefixflow.engine.models.config import context_window, end_tokens, rotary_switch
 from prefixflow.engine.models.loading import check_attention, choose_device, choose_dtype, load_model
@@ -23,9 +23,8 @@ from prefixflow.engine.models.options import ModelOptions
 from prefixflow.engine.models.plain import PlainRunner
 from prefixflow.engine.prefixes import PrefixMover, PrefixStore
 from prefixflow.engine.request import Completion, Request
-from prefixflow.engine.runners.eager import Runner
 from prefixflow.engine.runners.startup import Startup, on_device
-from prefixflow.engine.scheduler import Batch, Scheduler
+from prefixflow.engine.scheduler import Scheduler
 from prefixflow.engine.tree import tree_order
 
 logger = logging.getLogger(__name__)
@@ -82,12 +81,7 @@ class Engine:
             raise EngineError("adapter and model_options need the model's name or folder, not a loaded model")
         model.eval()
         self.end_tokens = end_tokens(model)
-        self.forward_tokens = 0
-        """Tokens run through the model so far, also for requests that have not ended."""
-        self.decode_tokens = 0
-        """Of those, the ones that came after a prompt."""
-        self.discarded_tokens = 0
-        """Tokens of steps that had to be run again."""
+        self._counts = TokenCounts()
         self._window = context_window(model.config)
         self._vocabulary: int = model.config.get_text_config().vocab_size
         # Spans of different engines meet in one run's records, so each engine counts from its own random start.
@@ -114,8 +108,23 @@ class Engine:
         )
         if setup and share and prefixes:
             self._scheduler.prefixes = PrefixMover(setup.pool, prefixes)
-        self._runs_ahead = kind in _AHEAD_DEVICES or self.attention == "triton"
-        self._in_flight: tuple[Batch, Readout] | None = None
+        runs_ahead = kind in _AHEAD_DEVICES or self.attention == "triton"
+        self._loop = StepLoop(self._scheduler, setup.runner, self._counts, runs_ahead=runs_ahead) if setup else None
+
+    @property
+    def forward_tokens(self) -> int:
+        """Tokens run through the model so far, also for requests that have not ended."""
+        return self._counts.forward
+
+    @property
+    def decode_tokens(self) -> int:
+        """Of those, the ones that came after a prompt."""
+        return self._counts.decode
+
+    @property
+    def discarded_tokens(self) -> int:
+        """Tokens of steps that had to be run again."""
+        return self._counts.discarded
 
     @property
     def waiting(self) -> int:
@@ -162,42 +171,11 @@ class Engine:
         """Run one forward pass, and return the requests that ended."""
         ended, self._refused = self._refused, []
         with on_device(self._device):
-            if self._setup and (self._scheduler.running or self._scheduler.waiting):
-                ended += self._step_tree(self._setup.runner)
+            if self._loop and (self._scheduler.running or self._scheduler.waiting):
+                ended += self._loop.step()
             elif self._plain and self._plain_queue:
                 ended.append(self._run_plain(self._plain, self._plain_queue.popleft()))
         return ended
-
-    def _step_tree(self, runner: Runner) -> list[Completion]:
-        current, self._in_flight = self._in_flight or self._launch(runner), None
-        if current is None:
-            return []
-        batch, readout = current
-        if self._runs_ahead:
-            # The next step is prepared and queued while this one runs, so the device never waits for the host.
-            self._in_flight = self._launch(runner, readout.picks if batch.reads else None)
-        return self._scheduler.deliver(batch, readout.wait())
-
-    def _launch(self, runner: Runner, picks: torch.Tensor | None = None) -> tuple[Batch, Readout] | None:
-        if (batch := self._scheduler.schedule()) is None:
-            return None
-        try:
-            readout = Readout(runner(batch.step, picks), batch.reads)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            self._shrink(len(batch.step.tokens))
-            return None
-        self.decode_tokens += self._scheduler.commit(batch)
-        self.forward_tokens += len(batch.step.tokens)
-        return batch, readout
-
-    def _shrink(self, tokens: int) -> None:
-        if tokens == 1:
-            raise EngineError("out of memory on a step of one token: lower --kv-memory or use a smaller model")
-        self.discarded_tokens += tokens
-        self._scheduler.max_tokens = tokens // 2
-        logger.warning("Out of memory on a step of %d tokens. Going on with steps of %d.", tokens, tokens // 2)
 
     def _run_plain(self, plain: PlainRunner, request: Request) -> Completion:
         try:
@@ -207,8 +185,8 @@ class Engine:
                 raise
             message = f"out of memory on a prompt of {len(request.prompt):,} tokens"
             return Completion(request.id, error=RequestError("out_of_memory", message))
-        self.decode_tokens += completion.decode_tokens
-        self.forward_tokens += completion.computed_tokens + completion.decode_tokens
+        self._counts.decode += completion.decode_tokens
+        self._counts.forward += completion.computed_tokens + completion.decode_tokens
         return completion
 
     def _for_tree(self, requests: Iterable[Request]) -> list[Request]:

@@ -32,8 +32,8 @@ def start_row_flash(model: PreTrainedModel, suite: Suite) -> Callable[[Workload]
     """The same engine with other attention in its decode steps. Steps with prefill keep the tree kernel."""
     # The engine takes no back end from outside, so its runner is exchanged here.
     engine = Engine(model, kv_memory=suite.kv_memory, attention=suite.attention)
-    assert engine._setup is not None
-    own = engine._setup.runner
+    assert engine._loop is not None
+    own = engine._loop.runner
     tree = own._eager if isinstance(own, GraphRunner) else own
     assert isinstance(tree, EagerRunner)
     group = model.config.num_attention_heads // model.config.num_key_value_heads
@@ -43,7 +43,7 @@ def start_row_flash(model: PreTrainedModel, suite: Suite) -> Callable[[Workload]
 
     runner, probe = replace(tree, backend=backend), Probe(model.config.vocab_size, model.dtype, suffix=1)
     probe.check(runner, probe.logits(tree), "the tree kernel's")
-    engine._setup = replace(engine._setup, runner=runner)
+    engine._loop.runner = runner
     return partial(_run, engine, "no graphs")
 
 
