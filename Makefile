@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL ?= $(BIN)/pip install
+PYTEST_OPTIONS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 INSTALLED := .venv/.installed
+OLDEST := build/oldest
 LINKS := $(addprefix build/links/prefixflow/,cli flows pipeline engine)
 
-.PHONY: demo test pytest lint setup
+.PHONY: demo test pytest test-oldest lint setup
 
 demo: setup
 	$(BIN)/prefixflow run sample_jobs/ticket_labels/job.yaml
@@ -12,7 +14,11 @@ demo: setup
 test: lint pytest
 
 pytest: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_OPTIONS)
+
+# The lower bounds in pyproject.toml, in a venv of their own. The oldest torch is a CUDA build of several GB.
+test-oldest: $(OLDEST)/.installed
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest $(PYTEST_OPTIONS)
 
 lint: setup $(LINKS)
 	$(BIN)/ruff check .
@@ -28,6 +34,16 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@echo "Installing into .venv; the first time takes a few minutes. Log: .venv/install.log"
 	@$(PIP_INSTALL) --constraint constraints.txt --editable '.[adapters,dev,embeddings,ray]' > .venv/install.log 2>&1 \
 		|| { tail -n 30 .venv/install.log; exit 1; }
+	@touch $@
+
+# The tools of `dev` have no bounds that users depend on, so they stay out of the resolution and come in new.
+$(OLDEST)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --constraint constraints.txt uv
+	$(OLDEST)/bin/uv pip compile --quiet --python $(OLDEST) --resolution lowest-direct --only-binary :all: \
+		--extra adapters --extra embeddings --extra ray --output-file $(OLDEST)/versions.txt pyproject.toml
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/versions.txt \
+		--editable '.[adapters,dev,embeddings,ray]'
 	@touch $@
 
 $(LINKS):
