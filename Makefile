@@ -6,6 +6,12 @@ INSTALLED := .venv/.installed
 OLDEST := build/oldest
 LINKS := $(addprefix build/links/prefixflow/,cli flows pipeline engine)
 
+# Everywhere, the tests run as on a machine without a card. Those for a card follow in one process, since some fill it.
+define run_tests
+CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(1)/pytest $(PYTEST_OPTIONS)
+@if $(1)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then $(1)/pytest -m gpu; fi
+endef
+
 .PHONY: demo test pytest test-oldest lint setup
 
 demo: setup
@@ -14,11 +20,11 @@ demo: setup
 test: lint pytest
 
 pytest: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_OPTIONS)
+	$(call run_tests,$(BIN))
 
 # The lower bounds in pyproject.toml, in a venv of their own. The oldest torch is a CUDA build of several GB.
 test-oldest: $(OLDEST)/.installed
-	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest $(PYTEST_OPTIONS)
+	$(call run_tests,$(OLDEST)/bin)
 
 lint: setup $(LINKS)
 	$(BIN)/ruff check .

@@ -1,7 +1,13 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 
+from tests.engine.targets import TARGETS
 from tests.tiny import build_model
+
+# A host with only the engine's libraries has no peft.
+collect_ignore = [] if find_spec("peft") else ["models/test_adapter.py"]
 
 
 @pytest.fixture(autouse=True)
@@ -16,3 +22,8 @@ def one_thread():
 @pytest.fixture
 def llama():
     return build_model()
+
+
+@pytest.fixture(params=TARGETS, ids=str)
+def target(request):
+    return request.param

@@ -1,10 +1,12 @@
 """Holds an engine to transformers' own forward pass, run alone and without a cache."""
 
 import random
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 import torch
 
 from prefixflow.engine import Completion, Engine, Request
@@ -57,15 +59,17 @@ def generated(model, prompt: Sequence[int], max_tokens: int, **settings: object)
     return output[0, len(prompt) :].tolist()
 
 
-def assert_matches_transformers(engine: Engine, model, prompts, max_tokens: int = 4) -> list[Completion]:
+def assert_matches_transformers(
+    engine: Engine, model, prompts, max_tokens: int = 4, tolerance: float = TOLERANCE
+) -> list[Completion]:
     """Decode all prompts together, and compare each row of logits and each greedy token."""
     recorders = [Recorder(max_tokens, model.config.vocab_size) for _ in prompts]
     completions = drain(engine, (Request(id, np.int32(prompt), recorders[id]) for id, prompt in enumerate(prompts)))
     for prompt, recorder, completion in zip(prompts, recorders, completions, strict=True):
         assert completion.error is None
         expected = own_logprobs(model, [*prompt, *completion.tokens[:-1]], max_tokens)
-        torch.testing.assert_close(torch.tensor(recorder.logprobs), expected, atol=TOLERANCE, rtol=0)
-        assert (expected.amax(-1) - expected[range(max_tokens), completion.tokens] <= TOLERANCE).all()
+        torch.testing.assert_close(torch.tensor(recorder.logprobs), expected, atol=tolerance, rtol=0)
+        assert (expected.amax(-1) - expected[range(max_tokens), completion.tokens] <= tolerance).all()
         assert completion.computed_tokens + completion.cached_tokens == len(prompt)
     return completions
 
@@ -77,13 +81,28 @@ def kv_memory_for(model, slots: int) -> int:
 
 @contextmanager
 def forward_counter(model) -> Iterator[list[int]]:
-    """The number of tokens in each forward pass that reaches the model's embeddings."""
+    """The number of tokens in each forward pass that reaches the model's embeddings, or that a graph replays."""
     counts = []
-    with model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel())):
+    hook = model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel()))
+    with hook, pytest.MonkeyPatch.context() as patch:
+        if graphs := sys.modules.get("prefixflow.engine.runners.graphs"):
+            patch.setattr(graphs.GraphRunner, "__call__", _counting_replays(graphs.GraphRunner.__call__, counts))
         yield counts
 
 
-def assert_branches_match_transformers(engine: Engine, model, seed: int) -> None:
+def _counting_replays(run, counts: list[int]):
+    """A replay runs no Python, so no hook sees it."""
+
+    def counted(runner, step, *arguments):
+        passes, logits = len(counts), run(runner, step, *arguments)
+        if len(counts) == passes:
+            counts.append(len(step.tokens))
+        return logits
+
+    return counted
+
+
+def assert_branches_match_transformers(engine: Engine, model, seed: int, tolerance: float = TOLERANCE) -> None:
     """Run decoders that fork and force tokens at random, and compare each row of logits that they read."""
     rng, vocabulary = random.Random(seed), model.config.vocab_size
     prompts = random_prompts(rng, 5, vocabulary=vocabulary, longest_run=10)
@@ -92,4 +111,4 @@ def assert_branches_match_transformers(engine: Engine, model, seed: int) -> None
     for search in searches:
         logprobs = torch.tensor([reading.logprobs for _, reading in search.readings])
         expected = torch.cat([own_logprobs(model, path) for path, _ in search.readings])
-        torch.testing.assert_close(logprobs, expected, atol=TOLERANCE, rtol=0)
+        torch.testing.assert_close(logprobs, expected, atol=tolerance, rtol=0)

@@ -1,5 +1,6 @@
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import random
+
+import pytest
 
 from prefixflow.engine.slots import Extent, SlotAllocator, cut
 
@@ -8,19 +9,20 @@ def slots_of(extents):
     return [slot for start, length in extents for slot in range(start, start + length)]
 
 
-@settings(deadline=None, derandomize=True, database=None)
-@given(st.lists(st.builds(Extent, st.integers(0, 99), st.integers(1, 9)), max_size=5), st.integers(0, 50))
-def test_cut_parts_the_slots_in_order_and_leaves_no_empty_extent(extents, count):
-    head, tail = cut(extents, count)
-    assert (slots_of(head), slots_of(tail)) == (slots_of(extents)[:count], slots_of(extents)[count:])
-    assert all(extent.length for extent in head + tail)
+def test_cut_parts_the_slots_in_order_and_leaves_no_empty_extent():
+    rng = random.Random(0)
+    for _ in range(50):
+        extents = [Extent(rng.randint(0, 99), rng.randint(1, 9)) for _ in range(rng.randint(0, 5))]
+        for count in range(51):
+            head, tail = cut(extents, count)
+            assert (slots_of(head), slots_of(tail)) == (slots_of(extents)[:count], slots_of(extents)[count:])
+            assert all(extent.length for extent in head + tail)
 
 
-@settings(deadline=None, derandomize=True, database=None)
-@given(st.integers(1, 64), st.randoms(use_true_random=True))
-def test_no_slot_is_handed_out_twice_and_freed_slots_join_again(capacity, rng):
-    allocator, held = SlotAllocator(capacity), []
-    for _ in range(40):
+@pytest.mark.parametrize("capacity", range(1, 65, 3))
+def test_no_slot_is_handed_out_twice_and_freed_slots_join_again(capacity):
+    rng, allocator, held = random.Random(capacity), SlotAllocator(capacity), []
+    for _ in range(200):
         if allocator.available and rng.random() < 0.6:
             count = rng.randint(1, min(allocator.available, 12))
             held.append(allocator.allocate(count))
