@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
-from benchmarks.arithmetic import count_flops, needed_work
 from benchmarks.contenders.contender import Contender, Run
 from benchmarks.workload import Row, Workload
+from prefixflow.engine.measure.arithmetic import count_flops, needed_work
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from benchmarks.ceiling import Ceiling
 from benchmarks.contenders.vllm_peer import MODES
 from benchmarks.race import Race, Standing
+from prefixflow.engine.measure.ceiling import Ceiling
 
 _LINE = "{:<14}{:>9}{:>17}{:>11}{:>8}{:>9}{:>14}  {}"
 _LEGEND = """\

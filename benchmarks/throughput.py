@@ -9,7 +9,6 @@ from contextlib import ExitStack, closing
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from benchmarks.ceiling import measure_ceiling
 from benchmarks.contenders.contender import Contender
 from benchmarks.contenders.prefixflow_engine import PrefixflowEngine
 from benchmarks.contenders.transformers_generate import TransformersGenerate
@@ -23,6 +22,7 @@ from benchmarks.shapes import make_workload
 from benchmarks.tables import read_workload
 from benchmarks.workload import Workload
 from prefixflow.engine import EngineError
+from prefixflow.engine.measure.ceiling import measure_ceiling
 from prefixflow.engine.models.config import context_window, end_tokens
 from prefixflow.engine.models.loading import load_config, load_model
 

@@ -10,22 +10,25 @@ from functools import partial
 
 import torch
 
-from benchmarks.gpu.card import measure_card
 from benchmarks.gpu.isolation import Failure, Worker
 from benchmarks.gpu.kernel import time_kernel
+from benchmarks.gpu.labelling import time_labelling
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.suite import FULL, TINY, Case, Suite
 from benchmarks.gpu.trials import BASELINE, OURS, count_need, release, time_contender
 from benchmarks.machine import library_versions
+from prefixflow.engine.measure.limits import measure_limits
 
-_KERNEL = "attention alone"
+_KERNEL, _LABELLING = "attention alone", "labelling"
+_NO_CARD = "a CPU, as a check: no figure is a speed"
 _DEADLINES = {
-    OURS: 0.42,
-    BASELINE: 0.62,
-    _KERNEL: 0.66,
-    "portable": 0.76,
-    "cache off": 0.84,
-    "generate": 0.9,
+    OURS: 0.36,
+    BASELINE: 0.53,
+    _LABELLING: 0.68,
+    _KERNEL: 0.72,
+    "portable": 0.8,
+    "cache off": 0.87,
+    "generate": 0.92,
     "generate_batch": 1.0,
 }
 """As shares of the whole time. What the targets need comes first, and time that one leaves goes to the next."""
@@ -33,7 +36,7 @@ _DEADLINES = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = ArgumentParser(prog="python -m benchmarks.gpu", description="Time the GPU path beside its alternatives.")
-    parser.add_argument("--seconds", type=float, default=285, help="time for everything; raise it on a slower card")
+    parser.add_argument("--seconds", type=float, default=340, help="time for everything; raise it on a slower card")
     parser.add_argument("--tiny", action="store_true", help="check the benchmark itself on a CPU; measures nothing")
     options = parser.parse_args(arguments)
     if options.tiny:
@@ -47,16 +50,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _benchmark(suite: Suite, worker: Worker, seconds: float) -> Report:
     start = time.monotonic()
     cases = [Case(suite, model, shape) for model in suite.models for shape in suite.shapes]
-    card = worker.attempt(partial(measure_card, suite), start + seconds)
-    if isinstance(card, Failure):
-        sys.exit(f"error: cannot measure the device: {card.cause}")
-    report = Report(card, library_versions("torch", "transformers", "triton"), {c: count_need(c) for c in cases})
+    limits = worker.attempt(partial(measure_limits, torch.device(suite.device), suite.dtype), start + seconds)
+    device = worker.attempt(torch.cuda.get_device_name, start + seconds) if suite.device == "cuda" else _NO_CARD
+    if isinstance(limits, Failure):
+        sys.exit(f"error: cannot measure the device: {limits.cause}")
+    report = Report(
+        str(device), limits, library_versions("torch", "transformers", "triton"), {c: count_need(c) for c in cases}
+    )
     for name, share in _DEADLINES.items():
         deadline = start + share * seconds
-        for case in cases:
+        for case in [Case(suite, suite.models[0], suite.labelled)] if name == _LABELLING else cases:
             print(f"{time.monotonic() - start:3.0f} s: {name}, {case.model.name}, {case.shape}", file=sys.stderr)
             if name == _KERNEL:
                 report.kernels[case] = worker.attempt(partial(time_kernel, case), deadline)
+            elif name == _LABELLING:
+                report.labelling[case] = worker.attempt(partial(time_labelling, case), deadline)
             else:
                 report.times[case, name] = worker.attempt(partial(time_contender, name, case), deadline)
         worker.attempt(release, start + seconds)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from benchmarks.arithmetic import needed_work
 from benchmarks.workload import Workload
+from prefixflow.engine.measure.arithmetic import needed_work
 
 
 class Trace(NamedTuple):

@@ -1,18 +1,21 @@
 """One layer's attention in one decode step: the tree kernel against flash attention for each row."""
 
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
+from triton.testing import do_bench
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.gpu.card import Need, median_seconds
 from benchmarks.gpu.row_flash import RowFlash
 from benchmarks.gpu.suite import Case
 from benchmarks.shapes import levels
 from prefixflow.engine.attention.backend import Scoring
 from prefixflow.engine.attention.tiled import TiledAttention
 from prefixflow.engine.kv import LayerKV, LayerShape
+from prefixflow.engine.measure.limits import Need
 from prefixflow.engine.slots import Extent
 from prefixflow.engine.step import Step, StepBuilder
 from prefixflow.engine.tree import Node
@@ -55,4 +58,13 @@ def time_kernel(case: Case) -> KernelTimes:
     if not (error := float((tree() - expected).norm() / expected.norm())) < _TOLERANCE:
         raise BenchmarkError(f"the tree kernel and flash attention differ by {error:.1%}")
     need = Need(4 * model.width * int((step.positions + 1).sum()), moved)
-    return KernelTimes(median_seconds(tree, suite.device), median_seconds(flash, suite.device), need)
+    return KernelTimes(_median_seconds(tree, suite.device), _median_seconds(flash, suite.device), need)
+
+
+def _median_seconds(work: Callable[[], object], device: str) -> float:
+    """On a card, by its own events and with its cache cleared before each run. On a CPU, one run."""
+    if device == "cuda":
+        return float(do_bench(work, return_mode="median")) / 1000
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start

@@ -8,13 +8,14 @@ from functools import lru_cache, partial
 import torch
 from transformers import PreTrainedModel
 
-from benchmarks.arithmetic import count_flops, layer_weights, needed_work
-from benchmarks.gpu.card import Need
 from benchmarks.gpu.engines import start_engine, start_row_flash
 from benchmarks.gpu.estimate import Estimate, Trace, estimate
 from benchmarks.gpu.peers import start_generate, start_generate_batch
-from benchmarks.gpu.suite import Case, Llama, Suite
+from benchmarks.gpu.suite import Case, Suite
 from benchmarks.workload import Workload
+from prefixflow.engine.measure.arithmetic import count_flops, layer_weights, needed_work
+from prefixflow.engine.measure.limits import Need
+from prefixflow.engine.measure.llamas import Llama
 
 OURS, BASELINE = "prefixflow", "flash per row"
 

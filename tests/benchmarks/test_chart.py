@@ -1,9 +1,9 @@
 import json
 
 from benchmarks import chart
-from benchmarks.ceiling import Ceiling
 from benchmarks.race import Race, Standing
 from benchmarks.report import Report
+from prefixflow.engine.measure.ceiling import Ceiling
 
 
 def test_the_chart_sets_prefixflow_against_the_faster_vllm_mode(tmp_path, monkeypatch):

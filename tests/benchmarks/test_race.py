@@ -4,12 +4,12 @@ from dataclasses import dataclass
 import pytest
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks.ceiling import Ceiling
 from benchmarks.contenders.contender import Run
 from benchmarks.race import Race, run_race
 from benchmarks.report import Report
 from benchmarks.shapes import make_workload
 from benchmarks.workload import Workload
+from prefixflow.engine.measure.ceiling import Ceiling
 
 
 @dataclass(eq=False)

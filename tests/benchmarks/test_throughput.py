@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
-from benchmarks import ceiling
 from benchmarks.throughput import main
+from prefixflow.engine.measure import ceiling
 
 
 @pytest.fixture

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 import torch
 
+import benchmarks  # noqa: F401  It finds the engine in a clone that was never installed.
+
 HAS_CARD = torch.cuda.is_available()
 _IS_TRITON_3_6 = any(triton.version.startswith("3.6.") for triton in distributions(name="triton"))
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from benchmarks.arithmetic import count_flops, needed_work
+from prefixflow.engine.measure.arithmetic import count_flops, needed_work
 
 SIZES = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 8}

@@ -1,0 +1,1 @@
+"""What `doctor` and the benchmarks measure with: a device's limits, the arithmetic of a job, random models."""
