@@ -39,6 +39,7 @@ def compare(
     attention: options.Attention = None,
     kv_memory: options.KvMemory = None,
     shard_rows: options.ShardRows = None,
+    isolate: options.Isolate = None,
     max_failed: options.MaxFailed = None,
     no_prefect: Annotated[bool, typer.Option("--no-prefect", hidden=True)] = False,
 ) -> None:
@@ -47,7 +48,7 @@ def compare(
     given = options.given(sample=sample, price=price, hourly_price=hourly_price, max_failed=max_failed)
     given |= options.given(model=model, input=input, limit=limit, max_tokens=max_tokens, raw=raw, date=date)
     given |= options.given(device=device, dtype=dtype, attention=attention, kv_memory=kv_memory, shard_rows=shard_rows)
-    given |= options.given(encoding=encoding, separator=separator, sheet=sheet)
+    given |= options.given(encoding=encoding, separator=separator, sheet=sheet, isolate=isolate)
     with exit_on_signal(), exit_on_error():
         from prefixflow.pipeline import compare_job
 

@@ -46,6 +46,13 @@ KvMemory = Annotated[
     str | None, Option(metavar="SIZE", help="The KV pool's size, such as 512MB. Default: sized from free memory.")
 ]
 ShardRows = Annotated[int | None, Option(metavar="N", help="Requests in a shard. Default: sized from the work.")]
+Isolate = Annotated[
+    str | None,
+    Option(
+        metavar="auto|on|off",
+        help="Run the engine in a child process, so that a crash costs only a retry. Default: auto, on for a GPU.",
+    ),
+]
 Workers = Annotated[
     int | None, Option(metavar="N", help="Engines, one for each GPU or share of the CPU cores, on Ray. Default: 1.")
 ]

@@ -37,6 +37,7 @@ def schedule(
     attention: options.Attention = None,
     kv_memory: options.KvMemory = None,
     shard_rows: options.ShardRows = None,
+    isolate: options.Isolate = None,
     workers: options.Workers = None,
     ray_address: options.RayAddress = None,
     max_failed: options.MaxFailed = None,
@@ -47,7 +48,7 @@ def schedule(
     given |= options.given(encoding=encoding, separator=separator, sheet=sheet, export=export, max_failed=max_failed)
     given |= options.given(cache=cache, cache_dir=cache_dir, cache_size=cache_size)
     given |= options.given(device=device, dtype=dtype, attention=attention, kv_memory=kv_memory)
-    given |= options.given(shard_rows=shard_rows, workers=workers, ray_address=ray_address)
+    given |= options.given(shard_rows=shard_rows, isolate=isolate, workers=workers, ray_address=ray_address)
     with exit_on_signal("Runs that fall due will wait until the job is served again."), exit_on_error():
         from prefixflow.flows.schedule import deployment_of, serve
 

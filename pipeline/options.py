@@ -61,6 +61,7 @@ class Options(_Flags, ReadingSettings):
     attention: Literal["auto", "portable", "native", "triton"] = "auto"
     kv_memory: Annotated[ByteSize, Field(gt=0)] | None = None
     shard_rows: PositiveInt | None = None
+    isolate: Literal["auto", "on", "off"] = "auto"
     workers: PositiveInt = 1
     ray_address: str | None = None
     max_failed: str = "0"
@@ -70,6 +71,10 @@ class Options(_Flags, ReadingSettings):
     @property
     def uses_ray(self) -> bool:
         return self.workers > 1 or self.ray_address is not None
+
+    def isolates(self, device: str) -> bool:
+        """Whether an engine on `device` is kept out of this process."""
+        return self.isolate == "on" or (self.isolate == "auto" and device != "cpu")
 
     @property
     def sampling_overrides(self) -> dict[str, Any]:
@@ -85,6 +90,12 @@ class Options(_Flags, ReadingSettings):
     def _ray_picks_the_cards(self) -> Self:
         if self.uses_ray and ":" in (self.device or ""):
             raise ValueError("with several workers, pass --device cuda and pick the cards with CUDA_VISIBLE_DEVICES")
+        return self
+
+    @model_validator(mode="after")
+    def _ray_always_isolates(self) -> Self:
+        if self.uses_ray and self.isolate == "off":
+            raise ValueError("--isolate off cannot go with --workers or --ray-address: each Ray worker is a process")
         return self
 
     @field_validator("cache_dir")

@@ -3,7 +3,7 @@
 import datetime
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -15,6 +15,9 @@ from prefixflow.pipeline.caches.cascade import Cascade
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.options import ExportFormat, Options
+from prefixflow.pipeline.planning.drafts import Draft
+from prefixflow.pipeline.planning.planner import Source
+from prefixflow.pipeline.records import Entry, Planned
 from prefixflow.pipeline.results.export import export_results
 from prefixflow.pipeline.results.merge import Merge
 from prefixflow.pipeline.results.result import RunResult
@@ -27,6 +30,7 @@ from prefixflow.pipeline.store.place import open_place
 from prefixflow.pipeline.store.rounds import Round, stored_rounds
 from prefixflow.pipeline.urls import Url
 from prefixflow.pipeline.workers.answering import Answering
+from prefixflow.pipeline.workers.child_crew import ChildCrew
 from prefixflow.pipeline.workers.crew import OwnCrew
 from prefixflow.pipeline.workers.dispatcher import Dispatcher
 from prefixflow.pipeline.workers.follow_ups import FollowUps
@@ -37,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 
 def run_job(job: Job | str | Path, output: str | Path | None = None, **options: Any) -> RunResult:
-    """Run a job in this process, without Prefect. The same call again resumes it.
+    """Run a job without Prefect. The same call again resumes it.
 
     Args:
         job: A `Job`, or the path of a job file or a request table.
@@ -110,12 +114,13 @@ class Run:
     def prepare(self) -> None:
         """Plan the first round and load the weights now, ahead of the first shard."""
         if (first := next(self._each_round(), None)) and first.pending:
-            self._dispatcher  # noqa: B018
+            self._dispatcher.wait_for_load()
 
     def shards(self) -> Iterator[tuple[int, int]]:
         """The round and number of each shard to be answered. The caller answers one before asking for the next."""
         for planned in self._each_round():
             if planned.pending:
+                self._dispatcher.wait_for_load()
                 follow_ups = self._follow_ups() if self._workload.needed and not planned.index else None
                 answering = Answering(self._workload, planned, self._dispatcher, self._cascade, follow_ups)
                 self._answering[planned.index] = self._resources.enter_context(closing(answering))
@@ -147,11 +152,25 @@ class Run:
             self._workload, self._attempt, self._cascade.for_workers if self._cascade else None
         )
         if not options.uses_ray:
-            return Dispatcher(self._resources.enter_context(closing(OwnCrew(settings))))
+            crew = ChildCrew(settings) if options.isolates(settings.device) else OwnCrew(settings)
+            self._resources.callback(crew.close)
+            return Dispatcher(crew)
         from prefixflow.pipeline.workers.actors import ray_crew
 
         logger.info("Starting %d workers on Ray.", options.workers)
         return Dispatcher(self._resources.enter_context(ray_crew(settings, options.workers, options.ray_address)))
+
+    def _sources(self, round_index: int) -> list[Source]:
+        workload, sources = self._workload, self._cascade.sources(round_index) if self._cascade else []
+        has_child = not workload.options.uses_ray and workload.options.isolates(workload.model.device)
+        # The KV pool takes the memory that is free, so models that help to plan must have had their share first.
+        return [*sources, self._load_ahead] if has_child and not workload.job.plans_with_models else sources
+
+    def _load_ahead(self, requests: list[Planned], _: Mapping[int, Draft]) -> list[Entry]:
+        """The last source. What reaches it needs the model, which can therefore load while planning goes on."""
+        if requests:
+            self._dispatcher  # noqa: B018
+        return []
 
     def _follow_ups(self) -> FollowUps:
         return FollowUps(self._workload, self._store.mapped_input(), self._cascade.sources(1) if self._cascade else ())
@@ -194,7 +213,7 @@ class Run:
         workload.batches = self._store.input_batches
         if not planned.load():
             self._retire(index)
-            planned.plan(workload, self._rounds, self._attempt, self._cascade.sources(index) if self._cascade else ())
+            planned.plan(workload, self._rounds, self._attempt, self._sources(index))
             retrying(self._publish)
         elif planned.pending:
             self._retire(index + 1)  # They were made from answers that have been lost.

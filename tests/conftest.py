@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+_ABOVE_THE_ENGINE = [Path(__file__).parent / name for name in ("cli", "flows", "pipeline")]
+
 
 def pytest_configure(config):
     """Keep tests out of the user's folders and off their Prefect server. Libraries read these as they are imported."""
@@ -25,6 +27,24 @@ def pytest_configure(config):
     environment.setenv("DO_NOT_TRACK", "1")
 
 
+def _is_above_the_engine(item):
+    return any(map(item.path.is_relative_to, _ABOVE_THE_ENGINE))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Above the engine, only a test marked `gpu` sees the host's card.
+
+    The others compare with float32 oracles, and count tokens inside this process. This is a hook and not a fixture so
+    that it also covers fixtures of a wider scope, and the servers and clusters that they start.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if _is_above_the_engine(item) and not item.get_closest_marker("gpu"):
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            patch.setattr("torch.cuda.is_available", lambda: False)  # This process has read the variable already.
+        return (yield)
+
+
 @pytest.fixture(autouse=True)
 def own_cache_folder(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
@@ -33,9 +53,8 @@ def own_cache_folder(monkeypatch, tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def offline_tiktoken(request):
     """tiktoken would download OpenAI's encodings. Every model that it knows gets GPT-2's instead."""
-    folders = [Path(__file__).parent / name for name in ("cli", "flows", "pipeline")]
     with pytest.MonkeyPatch.context() as patch:
-        if any(item.path.is_relative_to(folder) for item in request.session.items for folder in folders):
+        if any(map(_is_above_the_engine, request.session.items)):
             patch.setattr("tiktoken.encoding_for_model", _encoding_for_model)
         yield
 

@@ -145,6 +145,11 @@ class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, 
         """Whether a row asks more than one thing of its document."""
         return bool(self.document) and (len(self.tasks) > 1 or any(task.for_each for task in self.tasks.values()))
 
+    @property
+    def plans_with_models(self) -> bool:
+        """Whether planning runs an embedder or a verifier."""
+        return bool(self.semantic_cache) or any(self.fitting(task).embedder for task in self.tasks)
+
     def fitting(self, task: str) -> FittingSettings:
         return FittingSettings(**self.fitting_given() | self.tasks[task].fitting_given())
 

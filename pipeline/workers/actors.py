@@ -59,6 +59,7 @@ def _interruptible() -> Iterator[None]:
 
 class RayCrew:
     depth = 2
+    reserve_seconds = 0.0
 
     def __init__(self, settings: WorkerSettings, size: int, environment: dict[str, str]) -> None:
         self.size = size

@@ -15,11 +15,13 @@ class Death(NamedTuple):
 
 
 class Crew(Protocol):
-    """Each `start` and each `send` is answered by one report, in order, unless the worker dies first."""
+    """Each `start` and each `send` is answered by a report, in order, unless the worker dies first."""
 
     size: int
     depth: int
     """How many calls to keep in flight, so that a worker never waits for the next."""
+    reserve_seconds: float
+    """How much work to hand out in advance, for a worker that goes on while the dispatcher's caller is busy."""
 
     def start(self, worker: int) -> None: ...
 
@@ -33,6 +35,7 @@ class OwnCrew:
     """One worker, in this process. It works while it is waited for, and an exception is its death."""
 
     size = depth = 1
+    reserve_seconds = 0.0
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
@@ -59,4 +62,22 @@ class OwnCrew:
         except (JobError, RunError):
             raise
         except Exception as error:
-            return 0, Death(f"{type(error).__name__}: {error}")
+            cause = f"{type(error).__name__}: {error}"
+        if _has_faulted(self._settings.device):
+            raise RunError(
+                f"the GPU faulted ({cause}). CUDA cannot recover in this process, so no new engine can start here. "
+                "Run again in a new process, and without --isolate off, so that a fault costs only a retry."
+            )
+        return 0, Death(cause)
+
+
+def _has_faulted(device: str) -> bool:
+    """After a fault, every CUDA call of the process fails."""
+    import torch
+
+    try:
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return True
+    return False

@@ -1,6 +1,7 @@
 """One long-lived engine. It knows requests and nothing of shards or files, so it can run on any machine."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -18,6 +19,8 @@ from prefixflow.pipeline.workload import Workload
 LOOKAHEAD = 256
 """A worker wants its next shard when fewer requests than this are waiting, so that its batch never drains."""
 _REPORT_SECONDS = 0.2
+_QUEUED = 2048
+"""The engine's queue is topped up to this between steps: taking in a whole shard at once would leave a card idle."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +78,8 @@ class Report(NamedTuple):
     effort: Effort
     forward_tokens: int
     waiting: int
+    calls: int = 1
+    """How many calls it answers. A worker that goes on by itself may have had none, or several."""
 
 
 class Worker:
@@ -105,23 +110,42 @@ class Worker:
             end_tokens |= {settings.end_token}
         self._decoders = Decoders(settings.tokenizer, end_tokens)
         self._attempt = settings.attempt
+        self._backlog: deque[Planned] = deque()
         self._submitted: dict[int, Planned] = {}
         self._idle = Effort(attempt=settings.attempt, worker=number, attention=engine.attention, forward=engine.forward)
         self._effort = replace(self._idle, load_seconds=time.perf_counter() - started)
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether it has work that needs no further call."""
+        return self._is_busy and not self._engine.is_stalled
 
     def work(self, call: Call) -> Report:
         """Take on the requests, and run for a moment: until it is time to report, or to ask for more."""
         engine, entries = self._engine, list[Entry]()
         engine.follow([self._take(request) for request in call.follow_ups], call.released)
-        engine.submit([self._take(request) for request in call.requests])
-        forward, had_enough = engine.forward_tokens, engine.waiting >= LOOKAHEAD
+        self._backlog += call.requests
+        forward, had_enough = engine.forward_tokens, self._waiting >= LOOKAHEAD
         deadline = time.perf_counter() + _REPORT_SECONDS
-        while engine.busy:
+        while self._is_busy:
+            self._top_up()
             entries += [self._entry(self._submitted.pop(completion.id), completion) for completion in self._step()]
-            if engine.is_stalled or time.perf_counter() > deadline or (had_enough and engine.waiting < LOOKAHEAD):
+            if engine.is_stalled or time.perf_counter() > deadline or (had_enough and self._waiting < LOOKAHEAD):
                 break
         effort, self._effort = self._effort, replace(self._idle)
-        return Report(entries, effort, engine.forward_tokens - forward, engine.waiting)
+        return Report(entries, effort, engine.forward_tokens - forward, self._waiting)
+
+    @property
+    def _waiting(self) -> int:
+        return self._engine.waiting + len(self._backlog)
+
+    @property
+    def _is_busy(self) -> bool:
+        return self._engine.busy or bool(self._backlog)
+
+    def _top_up(self) -> None:
+        if (count := min(len(self._backlog), _QUEUED - self._engine.waiting)) > 0:
+            self._engine.submit([self._take(self._backlog.popleft()) for _ in range(count)])
 
     def _take(self, request: Planned) -> Request:
         self._submitted[request.order] = request

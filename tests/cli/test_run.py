@@ -55,6 +55,8 @@ def test_a_failed_run_exits_1(run, request_table, monkeypatch):
         ("--max-failed", "200x"),
         ("--dtype", "float3"),
         ("--device", "abacus"),
+        ("--isolate", "maybe"),
+        ("--isolate", "off", "--workers", "2"),
     ],
     ids=" ".join,
 )

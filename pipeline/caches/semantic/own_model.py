@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from prefixflow.engine.child import Child, ChildDied
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.caches.semantic.verifiers import Pair, Verifier, load_cross_encoder
+from prefixflow.pipeline.errors import RunError
 from prefixflow.pipeline.job.semantic import OWN_MODEL
 from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.requests import plan_batches
-from prefixflow.pipeline.records import TOKEN_BYTES, Origin, Planned
+from prefixflow.pipeline.records import TOKEN_BYTES, Entry, Origin, Planned
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.task import ask_for
 from prefixflow.pipeline.workers.worker import Call, Worker, WorkerSettings
@@ -36,14 +38,29 @@ def model_doubts(workload: Workload, pairs: Sequence[Pair]) -> list[float]:
     longest = max(len(request.prompt) // TOKEN_BYTES + request.max_tokens for request in requests)
     memory = _REQUESTS_AT_ONCE * longest * workload.model.kv_bytes_per_token
     # The pairs may be of several tenants, so they share nothing.
-    worker = Worker(replace(WorkerSettings.of(workload, "verifier"), share=False, cache=None, kv_memory=memory), 0)
-    entries = worker.work(Call(requests)).entries
-    while len(entries) < len(requests):
-        entries += worker.work(Call()).entries
-    for entry in entries:
+    settings = replace(WorkerSettings.of(workload, "verifier"), share=False, cache=None, kv_memory=memory)
+    answer = _answer_in_child if workload.options.isolates(settings.device) else _answer
+    for entry in answer(settings, requests):
         if entry.scores:
             doubts[entry.order] = json.loads(entry.scores)["no"]
     return doubts
+
+
+def _answer(settings: WorkerSettings, requests: list[Planned]) -> list[Entry]:
+    worker = Worker(settings, 0)
+    entries = worker.work(Call(requests)).entries
+    while len(entries) < len(requests):
+        entries += worker.work(Call()).entries
+    return entries
+
+
+def _answer_in_child(settings: WorkerSettings, requests: list[Planned]) -> list[Entry]:
+    """PyTorch here would keep the card's memory for itself, where the run's own child could not have it."""
+    try:
+        with Child() as child:
+            return child.call(partial(_answer, settings, requests))
+    except ChildDied as death:
+        raise RunError(f"the semantic cache's verifier died: {death}") from None
 
 
 def _draft(workload: Workload, order: int, pair: Pair) -> Draft:
