@@ -18,7 +18,7 @@ from prefixflow.engine.errors import EngineError, RequestError
 from prefixflow.engine.loop import StepLoop, TokenCounts
 from prefixflow.engine.memory import is_out_of_memory
 from prefixflow.engine.models.config import context_window, end_tokens, rotary_switch
-from prefixflow.engine.models.loading import check_attention, choose_device, choose_dtype, load_model
+from prefixflow.engine.models.loading import check_attention, choose_device, load_model
 from prefixflow.engine.models.options import ModelOptions
 from prefixflow.engine.models.plain import PlainRunner
 from prefixflow.engine.prefixes import PrefixMover, PrefixStore
@@ -29,8 +29,8 @@ from prefixflow.engine.tree import tree_order
 
 logger = logging.getLogger(__name__)
 
-_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
-_STEP_READS = {"cpu": 256, "cuda": 1024}
+_STEP_TOKENS = {"cpu": 512, "cuda": 8192, "mps": 2048}
+_STEP_READS = {"cpu": 256, "cuda": 1024, "mps": 256}
 _AHEAD_DEVICES = {"cuda"}
 """A CPU has nothing to overlap with the host's work, so running ahead would only waste tokens."""
 
@@ -43,7 +43,7 @@ class Engine:
         revision: The hub revision to load.
         adapter: A LoRA adapter: a folder, `owner/name` or `owner/name@revision`.
         model_options: For transformers: keys of the model's config, `quantization_config`, `trust_remote_code`.
-        device: `cpu`, `cuda` or `cuda:N`. By default a GPU if there is one.
+        device: `cpu`, `cuda`, `cuda:N` or `mps` (untried). By default a CUDA device if there is one.
         dtype: `float32`, `bfloat16` or `float16`. By default float32 on a CPU and bfloat16 on a GPU.
         kv_memory: The size of the KV pool in bytes. By default it is sized from free memory.
         share: False reuses nothing, with the same batching.
@@ -75,8 +75,7 @@ class Engine:
         if not isinstance(kv_memory, int | None):
             raise EngineError(f"kv_memory is a whole number of bytes, not {kv_memory!r}")
         if isinstance(model, str | Path):
-            precision = choose_dtype(dtype, self._device)
-            model = load_model(model, revision, self._device, precision, adapter, ModelOptions(model_options))
+            model = load_model(model, revision, self._device, dtype, adapter, ModelOptions(model_options))
         elif adapter or model_options:
             raise EngineError("adapter and model_options need the model's name or folder, not a loaded model")
         model.eval()
@@ -125,6 +124,16 @@ class Engine:
     def discarded_tokens(self) -> int:
         """Tokens of steps that had to be run again."""
         return self._counts.discarded
+
+    @property
+    def graph_steps(self) -> int:
+        """Steps that ran as a graph."""
+        return self._setup.graphs.steps if self._setup and self._setup.graphs else 0
+
+    @property
+    def eager_steps(self) -> int:
+        """Steps on the tree that ran launch by launch: those that missed every graph, or all where there is none."""
+        return self._setup.eager.steps if self._setup else 0
 
     @property
     def waiting(self) -> int:

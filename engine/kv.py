@@ -22,6 +22,7 @@ class LayerKV:
     """One layer's keys and values, each [KV heads, slots, size], so that a run of slots is contiguous for a head."""
 
     def __init__(self, shape: LayerShape, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.shape = shape
         self.keys = torch.empty(shape.kv_heads, capacity, shape.key_size, dtype=dtype, device=device)
         self.values = torch.empty(shape.kv_heads, capacity, shape.value_size, dtype=dtype, device=device)
 

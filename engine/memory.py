@@ -13,6 +13,8 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
+    if device.type == "mps":
+        return max(0, torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
     if not _MEMINFO.exists():
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
     free = int(_MEMINFO.read_text().partition("MemAvailable:")[2].split()[0]) * 1024
@@ -24,5 +26,6 @@ def free_bytes(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # PyTorch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    # PyTorch's allocators for CPUs and Apple's GPUs raise a plain RuntimeError.
+    is_named = any(words in str(error) for words in ("can't allocate memory", "MPS backend out of memory"))
+    return is_named or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -1,4 +1,4 @@
-"""Copies between host and device that do not make the host wait for the device."""
+"""Copies between host and device that do not make the host wait for a CUDA device. On others they block."""
 
 from typing import Any
 
@@ -13,14 +13,14 @@ def staged(values: Any, device: torch.device, dtype: torch.dtype | None = None) 
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    return staged(values, device, dtype).to(device, non_blocking=True)
+    return staged(values, device, dtype).to(device, non_blocking=device.type == "cuda")
 
 
 class Download:
     """A copy to the host. Waiting for it does not wait for work that was queued after it."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._copy = tensor.to("cpu", non_blocking=True)
+        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
         self._done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
 
     def wait(self) -> list[Any]:

@@ -74,15 +74,14 @@ class ModelInfo:
         from prefixflow.engine.models.options import ModelOptions
 
         try:
-            if options.ray_address and options.device == "cuda":  # The cards are the cluster's, and it checks them.
-                place = torch.device("cuda")
-                precision = choose_dtype(options.dtype or "bfloat16", place)
-            else:
-                place = choose_device(options.device)
+            # A cluster's cards are its own, and it checks them.
+            is_remote = options.ray_address and options.device == "cuda"
+            place = torch.device("cuda") if is_remote else choose_device(options.device)
+            if not is_remote:
                 check_attention(options.attention, place)
-                precision = choose_dtype(options.dtype, place)
             loading = ModelOptions(model_options)
             config = load_config(name, revision, loading)
+            precision = choose_dtype(options.dtype or ("bfloat16" if is_remote else None), place, config)
             tuning = Adapter.find(adapter, loading.token) if adapter else None
         except EngineError as error:
             raise JobError(str(error)) from None

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, Self
 
 from torch import Tensor
 
-from prefixflow.engine.kv import LayerKV
+from prefixflow.engine.kv import LayerKV, LayerShape
 from prefixflow.engine.step import Step
 
 
@@ -20,6 +20,24 @@ class Scoring:
     softcap: float | None = None
     sinks: Tensor | None = None
     """[heads]: a logit that takes part in the softmax and has no value."""
+
+
+class LayerKind(NamedTuple):
+    """All that decides which code a back end runs for a layer."""
+
+    heads: int
+    shape: LayerShape
+    has_window: bool = False
+    has_softcap: bool = False
+    has_sinks: bool = False
+
+    @classmethod
+    def of(cls, heads: int, shape: LayerShape, scoring: Scoring) -> Self:
+        return cls(heads, shape, bool(scoring.window), bool(scoring.softcap), scoring.sinks is not None)
+
+    def __str__(self) -> str:
+        features = {"a window": self.has_window, "a soft cap": self.has_softcap, "sinks": self.has_sinks}
+        return " and ".join([f"{self.heads} heads of size {self.shape.key_size}", *filter(features.get, features)])
 
 
 class Attend(Protocol):

@@ -3,6 +3,7 @@
 A large block is one attention call that reads its keys in place. Small blocks would drown in the cost of their calls,
 so their keys are gathered and they share one masked call. Each query's partial results then merge exactly, through
 their log-sum-exp. The query heads of a KV head are folded into the rows, so that keys are never repeated.
+Scores and the softmax are float32, whatever the dtype of the keys.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from torch.nn.functional import embedding_bag
 
 from prefixflow.engine.attention.backend import Scoring
 from prefixflow.engine.kv import LayerKV
+from prefixflow.engine.precision import float32_bmm
 from prefixflow.engine.step import Indices, Step, ranges
 from prefixflow.engine.transfer import upload
 
@@ -25,6 +27,9 @@ _MASKED_TILE = 128
 _MAX_PAIRS = 1 << 22
 """Pairs of query and key in one call, which bounds its scores."""
 _NO_WINDOW = 1 << 40
+_HIDDEN = -1e30
+FLASH_DEVICES = {"cpu"}
+"""Where PyTorch has one call that takes a mask and gives the log-sum-exp."""
 
 
 class PortableAttention:
@@ -57,7 +62,7 @@ class PortableAttention:
             parts.append((output.flatten(1, 2)[:, None], lse.flatten(1, 2)[:, None]))
 
         outputs = torch.cat([output for output, _ in parts], dim=2).flatten(0, 2)
-        lse = torch.cat([lse for _, lse in parts], dim=2).take(plan.parts) + plan.padding
+        lse = torch.cat([lse for _, lse in parts], dim=2).flatten()[plan.parts] + plan.padding
         if scoring.sinks is not None:
             lse = torch.cat([lse, scoring.sinks.float().repeat(tokens)[:, None]], dim=1)
         weights = lse.softmax(-1)[:, : plan.parts.shape[1]]
@@ -72,17 +77,24 @@ def _tiles(source: Tensor, rows: Tensor) -> Tensor:
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, how: Scoring) -> tuple[Tensor, Tensor]:
     """Outputs [..., rows, size] and log-sum-exps [..., rows] of `queries` [..., rows, size] on these keys alone."""
-    if queries.is_cpu and not how.softcap and keys.shape[-1] == values.shape[-1]:
+    if queries.device.type in FLASH_DEVICES and not how.softcap and keys.shape[-1] == values.shape[-1]:
         fused: tuple[Tensor, Tensor] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
             queries, keys, values, attn_mask=mask, scale=how.scale
         )
         return fused
-    scores = ((queries * how.scale) @ keys.mT).float()
+    scores = _product(queries, keys.mT).mul_(how.scale)
     if how.softcap:
-        scores = (scores / how.softcap).tanh_().mul_(how.softcap)
+        scores = scores.div_(how.softcap).tanh_().mul_(how.softcap)
     if mask is not None:
         scores += mask
-    return scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1)
+    peak = scores.amax(-1, keepdim=True)
+    weights = scores.sub_(peak).exp_()
+    total = weights.sum(-1, keepdim=True)
+    return _product(weights.to(values.dtype), values).div_(total), total.log().add_(peak)[..., 0]
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return float32_bmm(left.flatten(0, 1), right.flatten(0, 1)).view(*left.shape[:-1], -1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,7 +194,7 @@ class _Plan:
     def _mask(self, sees: NDArray[np.bool_]) -> Tensor:
         """An additive mask. It is finite, so that a row with no key gets no weight in the merge instead of NaN."""
         hidden = self._tensor(~sees.repeat(self._group, axis=-2))
-        return hidden.to(self._keys.dtype).mul_(torch.finfo(self._keys.dtype).min / 2)
+        return hidden.float().mul_(_HIDDEN)
 
     def _for_each_head(self, rows: Indices, stride: int) -> Indices:
         return np.add.outer(np.arange(len(self._keys)) * stride, rows)

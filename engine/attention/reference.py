@@ -14,18 +14,19 @@ class ReferenceAttention:
 
     def __call__(self, queries: Tensor, kv: LayerKV, scoring: Scoring) -> Tensor:
         group = queries.shape[1] // len(kv.keys)
+        place = "cpu" if queries.is_mps else queries.device  # Apple's GPUs have no float64.
         outputs = []
-        for row, query in enumerate(queries.double()):
+        for row, query in enumerate(queries.to(place).double()):
             slots = self._visible_slots(row, scoring.window)
-            keys = kv.keys[:, slots].double().repeat_interleave(group, dim=0)
-            values = kv.values[:, slots].double().repeat_interleave(group, dim=0)
+            keys = kv.keys[:, slots].to(place).double().repeat_interleave(group, dim=0)
+            values = kv.values[:, slots].to(place).double().repeat_interleave(group, dim=0)
             scores = torch.einsum("hd,hkd->hk", query, keys) * scoring.scale
             if scoring.softcap:
                 scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
             if scoring.sinks is not None:
-                scores = torch.cat([scores, scoring.sinks.double()[:, None]], dim=1)
+                scores = torch.cat([scores, scoring.sinks.to(place).double()[:, None]], dim=1)
             outputs.append(torch.einsum("hk,hkd->hd", scores.softmax(-1)[:, : len(slots)], values))
-        return torch.stack(outputs).to(queries.dtype)
+        return torch.stack(outputs).to(queries.dtype).to(queries.device)
 
     def _visible_slots(self, row: int, window: int | None) -> list[int]:
         blocks, newest = self._step.blocks, self._step.positions[row]

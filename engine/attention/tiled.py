@@ -1,92 +1,57 @@
 """The Triton back end: three launches a layer, however many nodes the tree has."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Self
 
 import torch
 import triton
 from torch import Tensor
 
-from prefixflow.engine.attention.backend import Attend, Scoring
+from prefixflow.engine.attention.backend import Attend, LayerKind, Scoring
+from prefixflow.engine.attention.portable import PortableAttention
+from prefixflow.engine.attention.tile_shapes import Kernel, padded
 from prefixflow.engine.attention.tiles import TilePlan, Tiling
 from prefixflow.engine.kernels import OPTIONS
 from prefixflow.engine.kernels.attention import attend_tiles, merge_parts
-from prefixflow.engine.kv import LayerKV
+from prefixflow.engine.kv import LayerKV, LayerShape
 from prefixflow.engine.step import Step
 from prefixflow.engine.transfer import upload
 
 _MERGED_HEADS = 8
-_WAVES = 2
-_INTERPRETER_PROCESSORS = 4
 
-
-@dataclass(frozen=True, slots=True)
-class TileShape:
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-
-
-@dataclass(frozen=True, slots=True)
-class Kernel:
-    """How the kernel is launched for one layout of heads."""
-
-    wide: TileShape
-    narrow: TileShape
-    tiling: Tiling
-
-    @classmethod
-    @cache
-    def choose(cls, heads: int, kv_heads: int, size: int, dtype: torch.dtype, device: torch.device) -> Self:
-        """Tiles are sized by the bytes of a key, to fit the 99 KB of shared memory of the smallest Ampere cards."""
-        group, key_bytes = heads // kv_heads, _padded(size) * dtype.itemsize
-        if dtype == torch.float32:  # No tensor cores, so registers are the limit.
-            rows, keys, warps, stages = 32, 32 if key_bytes <= 256 else 16, 4, 1
-        elif key_bytes <= 128:
-            rows, keys, warps, stages = 128, 64, 4, 3
-        elif key_bytes <= 256:
-            rows, keys, warps, stages = 128, 64, 8, 2
-        else:
-            rows, keys, warps, stages = 64, 32, 8, 2
-        wide, narrow = (
-            TileShape(max(rows, _padded(group)), keys, warps, stages),
-            TileShape(_padded(group), keys, 4, stages),
-        )
-        on_card = device.type == "cuda"
-        processors = (
-            torch.cuda.get_device_properties(device).multi_processor_count if on_card else _INTERPRETER_PROCESSORS
-        )
-        return cls(wide, narrow, Tiling(wide.rows // group, narrow.rows // group, -(-_WAVES * processors // kv_heads)))
+Kernels = Mapping[LayerKind, Kernel]
+"""The launches that start-up chose. A kind of layer that is not in it gets the default."""
 
 
 class TiledAttention:
-    def __init__(self, positions: Tensor, plan_for: Callable[[Tiling], TilePlan[Tensor]]) -> None:
+    def __init__(
+        self, positions: Tensor, plan_for: Callable[[Tiling], TilePlan[Tensor]], kernels: Kernels | None = None
+    ) -> None:
         self._positions = positions
         self._plan_for = plan_for
+        self._kernels = kernels or {}
 
     @classmethod
-    def of_step(cls, step: Step, device: torch.device) -> Attend:
+    def of_step(cls, step: Step, device: torch.device, kernels: Kernels | None = None) -> Attend:
         @cache
         def plan_for(tiling: Tiling) -> TilePlan[Tensor]:
             return TilePlan(*(upload(array, device) for array in tiling.plan(step)))
 
-        return cls(upload(step.positions, device), plan_for)
+        return cls(upload(step.positions, device), plan_for, kernels)
 
     def __call__(self, queries: Tensor, kv: LayerKV, scoring: Scoring) -> Tensor:
         tokens, heads, size = queries.shape
         kv_heads, capacity, value_size = kv.values.shape
         if value_size != size:
             raise NotImplementedError("the kernel needs keys and values of one size")
-        kernel = Kernel.choose(heads, kv_heads, size, kv.keys.dtype, queries.device)
+        kind = LayerKind.of(heads, LayerShape(kv_heads, size, size), scoring)
+        kernel = self._kernels.get(kind) or Kernel.choose(heads, kv_heads, size, kv.keys.dtype, queries.device)
         plan = self._plan_for(kernel.tiling)
         outputs = queries.new_empty(queries.shape)
         queries = (queries if queries.stride(2) == 1 else queries.contiguous()).to(kv.keys.dtype)
         partial_outputs = queries.new_empty(len(plan.parts), heads, size, dtype=torch.float32)
         partial_lse = queries.new_empty(len(plan.parts), heads, dtype=torch.float32)
-        layout = {"HEADS": heads, "SIZE": size, "PADDED_SIZE": _padded(size)}
+        layout = {"HEADS": heads, "SIZE": size, "PADDED_SIZE": padded(size)}
 
         for items, shape in ((plan.wide, kernel.wide), (plan.narrow, kernel.narrow)):
             if len(items):
@@ -117,6 +82,12 @@ class TiledAttention:
         return outputs
 
 
-def _padded(count: int) -> int:
-    """A side of a tensor-core product is a power of two, and at least 16."""
-    return max(16, 1 << (count - 1).bit_length())
+def tiled_or_portable(step: Step, device: torch.device, kernels: Kernels) -> Attend:
+    """The kernel for the kinds of layer in `kernels`, and the portable back end for the others."""
+    tiled, portable = TiledAttention.of_step(step, device, kernels), PortableAttention(step)
+
+    def attend(queries: Tensor, kv: LayerKV, scoring: Scoring) -> Tensor:
+        has_kernel = LayerKind.of(queries.shape[1], kv.shape, scoring) in kernels
+        return (tiled if has_kernel else portable)(queries, kv, scoring)
+
+    return attend

@@ -6,6 +6,8 @@ Scores and log-sum-exps are kept in base 2, which the hardware's exponential use
 import triton
 import triton.language as tl
 
+from prefixflow.engine.kernels.rounding import rounded
+
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NOTHING = tl.constexpr(-1e30)
 """The log-sum-exp of no keys. It is finite, so that differences of two are never NaN."""
@@ -136,7 +138,8 @@ def _accumulate(
 
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     fade, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
-    output = tl.dot(weights.to(value_tile.dtype), value_tile, output * fade[:, None], input_precision="ieee")
+    shares = rounded(weights, values.dtype.element_ty).to(value_tile.dtype)
+    output = tl.dot(shares, value_tile, output * fade[:, None], input_precision="ieee")
     return output, new_peak, total * fade + tl.sum(weights, 1)
 
 
@@ -175,4 +178,4 @@ def merge_parts(
         output = output * fade[:, None] + partial * weight[:, None]
         peak, total = new_peak, total * fade + weight
     places = (token * HEADS + heads[:, None]) * SIZE + dims[None, :]
-    tl.store(outputs + places, (output / total[:, None]).to(outputs.dtype.element_ty), mask=present)
+    tl.store(outputs + places, rounded(output / total[:, None], outputs.dtype.element_ty), mask=present)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from prefixflow.engine.kernels import OPTIONS
+from prefixflow.engine.kernels.rounding import rounded
 from prefixflow.engine.kv import LayerKV
 from prefixflow.engine.models.ops import Norm, Rotation
 
@@ -81,10 +82,10 @@ def _add_norm(
     row = tl.load(hidden + places, mask=present, other=0.0).to(tl.float32)
     if HAS_UPDATE:
         row += tl.load(update + places, mask=present, other=0.0).to(tl.float32)
-        tl.store(hidden + places, row.to(hidden.dtype.element_ty), mask=present)
+        tl.store(hidden + places, rounded(row, hidden.dtype.element_ty), mask=present)
     row *= tl.rsqrt(tl.sum(row * row, 0) / WIDTH + epsilon)
     row *= tl.load(weight + columns, mask=present, other=0.0).to(tl.float32)
-    tl.store(normed + places, row.to(normed.dtype.element_ty), mask=present)
+    tl.store(normed + places, rounded(row, normed.dtype.element_ty), mask=present)
 
 
 @triton.jit(do_not_specialize=["capacity"])
@@ -148,8 +149,8 @@ def _rotate(
         second *= scale * tl.load(norm + HALF + dims, mask=dims < HALF, other=0.0).to(tl.float32)
     # Several threads may hold one element, and none may write it in place before the others have read it.
     tl.debug_barrier()
-    tl.store(target, (first * cosine - second * sine).to(target.dtype.element_ty), mask=present)
-    tl.store(target + HALF, (second * cosine + first * sine).to(target.dtype.element_ty), mask=present)
+    tl.store(target, rounded(first * cosine - second * sine, target.dtype.element_ty), mask=present)
+    tl.store(target + HALF, rounded(second * cosine + first * sine, target.dtype.element_ty), mask=present)
 
 
 @triton.jit
@@ -158,4 +159,5 @@ def _gate(both: tl.tensor, gated: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.cons
     present = columns < WIDTH
     gate = tl.load(both + token * 2 * WIDTH + columns, mask=present, other=0.0).to(tl.float32)
     up = tl.load(both + token * 2 * WIDTH + WIDTH + columns, mask=present, other=0.0).to(tl.float32)
-    tl.store(gated + token * WIDTH + columns, (gate * tl.sigmoid(gate) * up).to(gated.dtype.element_ty), mask=present)
+    product = rounded(gate * tl.sigmoid(gate) * up, gated.dtype.element_ty)
+    tl.store(gated + token * WIDTH + columns, product, mask=present)

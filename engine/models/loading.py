@@ -16,27 +16,37 @@ from prefixflow.engine.models.options import ModelOptions
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _NO_OPTIONS = ModelOptions()
+_OVERFLOWS_FLOAT16 = ("gemma", "glm4", "plamo")
+"""Parts of the model types whose activations pass 65,504."""
 
 
 def choose_device(name: str | None) -> torch.device:
+    """This and `choose_dtype` only list the cards and read their properties, which takes no context on any."""
     if name in (None, "auto"):
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = str(name).partition(":")
-    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
-        raise EngineError(f"unknown device {name!r}: use cpu, cuda or cuda:N")
-    if kind == "cpu":
-        return torch.device("cpu")
+    if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdecimal():
+        raise EngineError(f"unknown device {name!r}: use cpu, cuda, cuda:N or mps")
+    if kind == "mps" and (int(index or 0) or not torch.backends.mps.is_available()):
+        raise EngineError(f"device {name} was asked for, but PyTorch sees no such Apple GPU")
+    if kind != "cuda":
+        return torch.device(kind)
     if int(index or 0) >= torch.cuda.device_count():
         raise EngineError(f"device {name} was asked for, but PyTorch sees {torch.cuda.device_count()} CUDA devices")
     return torch.device("cuda", int(index or 0))
 
 
-def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
-    """float32 on a CPU, where bfloat16 is far slower without matrix units; 16 bits on a GPU."""
+def choose_dtype(name: str | None, device: torch.device, config: PreTrainedConfig | None = None) -> torch.dtype:
+    """float32 on a CPU, where bfloat16 is far slower without matrix units; 16 bits on a GPU.
+
+    Cards before Ampere only emulate bfloat16, so they get float16 unless the model of `config` overflows in it.
+    """
     if name in (None, "auto"):
         if device.type == "cpu":
             return torch.float32
-        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+        is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+        family = "" if config is None else config.get_text_config().model_type
+        return torch.float16 if is_old and not any(part in family for part in _OVERFLOWS_FLOAT16) else torch.bfloat16
     if name not in _DTYPES:
         raise EngineError(f"unknown dtype {name!r}: use {', '.join(_DTYPES)}")
     return _DTYPES[name]
@@ -47,6 +57,8 @@ def check_attention(name: str, device: torch.device) -> None:
         raise EngineError(f"unknown attention back end {name!r}: use auto, portable, native or triton")
     if name == "triton" and find_spec("triton") is None:
         raise EngineError("--attention triton needs the triton package, which PyTorch's CUDA builds for Linux bring")
+    if name == "triton" and device.type == "mps":
+        raise EngineError("--attention triton needs a CUDA device: on mps, use auto or portable")
     if name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         raise EngineError("--attention triton needs a GPU, or TRITON_INTERPRET=1 to run slowly on a CPU")
 
@@ -73,11 +85,12 @@ def load_model(
     name: str | Path,
     revision: str | None,
     device: torch.device,
-    dtype: torch.dtype,
+    dtype: torch.dtype | str | None,
     adapter: str | Path | None = None,
     options: ModelOptions = _NO_OPTIONS,
 ) -> PreTrainedModel:
     config = load_config(name, revision, options)
+    precision = dtype if isinstance(dtype, torch.dtype) else choose_dtype(dtype, device, config)
     tuning = None if adapter is None else Adapter.find(adapter, options.token)
     asked = options.weights.get("quantization_config")
     quantization = getattr(config, "quantization_config", None) or (asked and asked.to_dict())
@@ -90,7 +103,7 @@ def load_model(
             name,
             config=config,
             revision=revision,
-            dtype=dtype,
+            dtype=precision,
             output_loading_info=True,
             **options.hub | options.weights | placement,
         )

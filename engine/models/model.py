@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from prefixflow.engine.attention.backend import Attend
-from prefixflow.engine.kv import KVPool, LayerShape
+from prefixflow.engine.attention.backend import Attend, LayerKind
+from prefixflow.engine.kv import KVPool
 
 
 class Inputs(NamedTuple):
@@ -19,7 +19,8 @@ class Inputs(NamedTuple):
 
 class Model(Protocol):
     @property
-    def kv_shapes(self) -> Sequence[LayerShape]: ...
+    def kinds(self) -> Sequence[LayerKind]:
+        """One for each layer of the pool."""
 
     def forward(self, inputs: Inputs, logit_rows: Tensor, pool: KVPool, attend: Attend) -> Tensor:
-        """Write the step's keys and values to the pool, and return logits [logit rows, vocabulary]."""
+        """Write the step's keys and values to the pool, and return float32 logits [logit rows, vocabulary]."""

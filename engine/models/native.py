@@ -1,4 +1,4 @@
-"""The fused forward on the CPU's own kernels: packed weights, and no allocation in the layer loop."""
+"""The Llama family on the CPU's own kernels: packed weights, and no allocation in the layer loop."""
 
 import ctypes
 from dataclasses import dataclass
@@ -10,24 +10,12 @@ from transformers import PreTrainedModel
 
 from prefixflow.engine.attention.backend import Attend, Scoring
 from prefixflow.engine.attention.native import NativeAttention
-from prefixflow.engine.kv import KVPool, LayerKV, LayerShape
-from prefixflow.engine.models.config import sliding_window
+from prefixflow.engine.kv import KVPool, LayerKV
+from prefixflow.engine.models.llama import Llama
 from prefixflow.engine.models.model import Inputs
 from prefixflow.engine.models.ops import Rotation
-from prefixflow.engine.native.layers import Ending, PackedLinear, RmsNorm, floats
+from prefixflow.engine.native.layers import PackedLinear, RmsNorm, floats
 from prefixflow.engine.native.library import kernels
-
-
-@dataclass(frozen=True, slots=True)
-class _Layer:
-    attention_norm: RmsNorm
-    heads: PackedLinear
-    head_norms: tuple[RmsNorm, RmsNorm] | None
-    scoring: Scoring
-    mix: PackedLinear
-    mlp_norm: RmsNorm
-    gate: PackedLinear
-    down: PackedLinear
 
 
 class _Room(NamedTuple):
@@ -48,41 +36,28 @@ class NativeModel:
 
     def __init__(self, model: PreTrainedModel) -> None:
         stock: Any = model
-        config, size = model.config, stock.model.layers[0].self_attn.head_dim
-        self._query_heads: int = config.num_attention_heads
         self._vocabulary, self._width = stock.lm_head.weight.shape
-        self._embed, self._rotary = stock.model.embed_tokens, stock.model.rotary_emb
-        self._layers = [_pack(layer, sliding_window(config, index)) for index, layer in enumerate(stock.model.layers)]
-        self._norm, self._head = RmsNorm(stock.model.norm), PackedLinear([stock.lm_head])
-        self.kv_shapes = [LayerShape(config.num_key_value_heads, size, size)] * len(self._layers)
-        first = self._layers[0]
-        widths = first.down.width, first.down.width, first.heads.width, self._query_heads * size, first.gate.width
+        self._llama = llama = Llama(model, RmsNorm, PackedLinear)
+        self._head = PackedLinear([stock.lm_head])
+        self.kinds = llama.kinds
+        first, mixed = llama.layers[0], llama.query_heads * llama.head_size
+        widths = first.down.width, first.down.width, first.heads.width, mixed, first.gate_and_up.width
         self._room = _Room(*(floats(0, width) for width in widths))
         self._logits = floats(0, self._head.width)
 
     @torch.inference_mode()
     def forward(self, inputs: Inputs, logit_rows: Tensor, pool: KVPool, attend: Attend) -> Tensor:
         assert isinstance(attend, NativeAttention)
-        room = self._room_for(len(inputs.tokens))
-        room.hidden[:, : self._width] = self._embed(inputs.tokens)
-        rotation = Rotation(*(part[0].contiguous() for part in self._rotary(room.hidden, inputs.positions[None])))
-        for layer, kv in zip(self._layers, pool, strict=True):
-            layer.attention_norm(room.hidden, room.normed)
-            layer.heads(room.normed, heads := room.heads)
-            self._rotate_and_store(heads, layer, rotation, inputs.slots.contiguous(), kv)
-            rows = None
-            if layer is self._layers[-1]:  # Its keys and values are all that is needed of a token without logits.
-                read, rows = room.hidden[logit_rows], logit_rows.contiguous().numpy()
-                (room := room.first(len(rows))).hidden.copy_(read)
-            attend.into(room.mixed, heads, self._query_heads, kv, layer.scoring, rows)
-            layer.mix(room.mixed, room.hidden)
-            layer.mlp_norm(room.hidden, room.normed)
-            layer.gate(room.normed, room.gated)
-            layer.down(room.gated, room.hidden)
-        self._norm(room.hidden, room.normed)
+        llama, room = self._llama, self._room_for(len(inputs.tokens))
+        room.hidden[:, : self._width] = llama.embed(inputs.tokens)
+        rotation = llama.rotation(inputs.positions)
+        if rotation.cos.shape[1] != llama.head_size:
+            raise ValueError("it rotates only a part of each head")
+        stream = _Stream(room, attend, llama.query_heads, rotation, inputs.slots.contiguous(), logit_rows, pool[-1])
+        hidden = llama.run(stream, pool)
         if len(logit_rows) > len(self._logits):
             self._logits = floats(2 * len(logit_rows), self._head.width)
-        self._head(room.normed, self._logits)
+        self._head(hidden, self._logits)
         return self._logits[: len(logit_rows), : self._vocabulary]
 
     def _room_for(self, tokens: int) -> _Room:
@@ -90,27 +65,46 @@ class NativeModel:
             self._room = _Room(*(floats(tokens, part.shape[1]).zero_() for part in self._room))
         return self._room.first(tokens)
 
-    def _rotate_and_store(self, heads: Tensor, layer: _Layer, rotation: Rotation, slots: Tensor, kv: LayerKV) -> None:
+
+@dataclass(slots=True)
+class _Stream:
+    """From the last layer's attention on, it holds only the `logit_rows`."""
+
+    room: _Room
+    attention: NativeAttention
+    query_heads: int
+    rotation: Rotation
+    slots: Tensor
+    logit_rows: Tensor
+    last_kv: LayerKV
+
+    def normalized(self, norm: RmsNorm) -> Tensor:
+        norm(self.room.hidden, self.room.normed)
+        return self.room.normed
+
+    def queries(self, heads: PackedLinear, rows: Tensor, norms: tuple[RmsNorm, RmsNorm] | None, kv: LayerKV) -> Tensor:
+        heads(rows, out := self.room.heads)
         kv_heads, capacity, size = kv.keys.shape
-        if rotation.cos.shape[1] != size:
-            raise ValueError("it rotates only a part of each head")
         kernels().rotate_and_store(
-            *(heads.data_ptr(), heads.stride(0), self._query_heads, kv_heads, size),
-            *(map(ctypes.byref, layer.head_norms) if layer.head_norms else (None, None)),
-            *(tensor.data_ptr() for tensor in (*rotation, slots, kv.keys, kv.values)),
-            *(capacity, len(heads), torch.get_num_threads()),
+            *(out.data_ptr(), out.stride(0), self.query_heads, kv_heads, size),
+            *(map(ctypes.byref, norms) if norms else (None, None)),
+            *(tensor.data_ptr() for tensor in (*self.rotation, self.slots, kv.keys, kv.values)),
+            *(capacity, len(out), torch.get_num_threads()),
         )
+        return out
 
+    def attend(self, queries: Tensor, kv: LayerKV, scoring: Scoring) -> Tensor:
+        rows = None
+        if kv is self.last_kv:  # Its keys and values are all that is needed of a token without logits.
+            read, rows = self.room.hidden[self.logit_rows], self.logit_rows.contiguous().numpy()
+            self.room = self.room.first(len(rows))
+            self.room.hidden.copy_(read)
+        self.attention.into(self.room.mixed, queries, self.query_heads, kv, scoring, rows)
+        return self.room.mixed
 
-def _pack(layer: Any, window: int | None) -> _Layer:
-    attention, mlp = layer.self_attn, layer.mlp
-    return _Layer(
-        attention_norm=RmsNorm(layer.input_layernorm),
-        heads=PackedLinear([attention.q_proj, attention.k_proj, attention.v_proj]),
-        head_norms=(RmsNorm(attention.q_norm), RmsNorm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
-        scoring=Scoring(attention.scaling, window),
-        mix=PackedLinear([attention.o_proj], Ending.ADD),
-        mlp_norm=RmsNorm(layer.post_attention_layernorm),
-        gate=PackedLinear([mlp.gate_proj, mlp.up_proj], Ending.GATE),
-        down=PackedLinear([mlp.down_proj], Ending.ADD),
-    )
+    def gated(self, gate_and_up: PackedLinear, rows: Tensor) -> Tensor:
+        gate_and_up(rows, self.room.gated)
+        return self.room.gated
+
+    def add(self, linear: PackedLinear, rows: Tensor) -> None:
+        linear(rows, self.room.hidden)

@@ -15,7 +15,7 @@ class Norm(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """Each is [tokens, head size], with two equal halves."""
+    """Each is [tokens, head size] in float32, with two equal halves."""
 
     cos: Tensor
     sin: Tensor
@@ -41,7 +41,7 @@ class TorchOps:
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:
             hidden += update
-        return _normalized(hidden, norm)
+        return _normalized(hidden, norm).to(hidden.dtype)
 
     def rotate_and_store(
         self, heads: Tensor, rotation: Rotation, norms: tuple[Norm, Norm] | None, slots: Tensor, kv: LayerKV
@@ -55,7 +55,7 @@ class TorchOps:
         turned[..., :half].addcmul_(turning[..., half:], sin, value=-1)
         turned[..., half:].addcmul_(turning[..., :half], sin)
         kv.write(slots, turned[:, -kv_heads:].transpose(0, 1), values.transpose(0, 1))
-        return turned[:, :-kv_heads]
+        return turned[:, :-kv_heads].to(heads.dtype)
 
     def gate(self, both: Tensor) -> Tensor:
         gate, up = both.chunk(2, dim=1)
@@ -63,6 +63,7 @@ class TorchOps:
 
 
 def _normalized(rows: Tensor, norm: Norm) -> Tensor:
+    """In float32."""
     length: Tensor = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32)
     scale = length.square_().div_(rows.shape[-1]).add_(norm.epsilon).rsqrt_()
-    return (rows * scale).to(rows.dtype).mul_(norm.weight)
+    return (rows * scale).mul_(norm.weight)

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from prefixflow.engine.decoding.decoder import Branch
 from prefixflow.engine.decoding.sampler import read_logits
 from prefixflow.engine.models.config import has_dynamic_rotary, rotary_switch
+from prefixflow.engine.models.head import float32_head
 from prefixflow.engine.request import Completion, Generation, Request
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -68,10 +69,11 @@ class PlainRunner:
             sequence.cached, sequence.cache = 0, {}
         tokens = torch.tensor([sequence.tokens[sequence.cached :]], device=self._model.device)
         last_only = {"logits_to_keep": 1} if "logits_to_keep" in self._parameters else {}
-        output = self._model(input_ids=tokens, use_cache=True, **sequence.cache, **last_only)
+        with float32_head(self._model):
+            output = self._model(input_ids=tokens, use_cache=True, **sequence.cache, **last_only)
         sequence.cached = len(sequence.tokens)
         sequence.cache = {name: output[name] for name in _CACHE_NAMES if name in self._parameters and name in output}
-        return output.logits[0, -1], tokens.shape[1]
+        return output.logits[0, -1].float(), tokens.shape[1]
 
     def _outdates_keys(self, sequence: _Sequence) -> bool:
         """Whether the sequence has just outgrown its keys' frequencies. Dynamic scaling keeps its keys regardless."""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from prefixflow.engine.memory import free_bytes
+from prefixflow.engine.precision import float32_linear
 
 _TYPICAL_ROWS = 256
 
@@ -44,3 +45,6 @@ class Projection:
             return linear(rows, self._weight, self._bias)
         product: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, self._weight, self._bias, "none", [], "")
         return product
+
+    def in_float32(self, rows: Tensor) -> Tensor:
+        return self(rows) if self._is_packed else float32_linear(rows, self._weight, self._bias)

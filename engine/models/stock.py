@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from prefixflow.engine.attention.backend import Attend, Scoring
+from prefixflow.engine.attention.backend import Attend, LayerKind, Scoring
 from prefixflow.engine.kv import KVPool, LayerShape
 from prefixflow.engine.models.config import sliding_window
+from prefixflow.engine.models.head import float32_head
 from prefixflow.engine.models.model import Inputs
 
 _IMPLEMENTATION = "prefixflow"
@@ -32,11 +33,15 @@ class StockModel:
         if not model.is_backend_compatible():
             raise CannotShareError("its attention cannot be replaced")
         self._model = model
-        self.kv_shapes: list[LayerShape] = []
+        self.kinds: list[LayerKind] = []
         zero = torch.zeros(1, dtype=torch.int64, device=model.device)
-        self._call(zero, zero, zero, self._note_shape)
-        if len(self.kv_shapes) < config.num_hidden_layers:
+        self._call(zero, zero, zero, self._note_kind)
+        if len(self.kinds) < config.num_hidden_layers:
             raise CannotShareError("some of its layers are recurrent")
+
+    @property
+    def kv_shapes(self) -> list[LayerShape]:
+        return [kind.shape for kind in self.kinds]
 
     def forward(self, inputs: Inputs, logit_rows: Tensor, pool: KVPool, attend: Attend) -> Tensor:
         tokens, positions, slots = inputs
@@ -49,8 +54,9 @@ class StockModel:
 
         return self._call(tokens, positions, logit_rows, layer)
 
-    def _note_shape(self, queries: Tensor, keys: Tensor, values: Tensor, _: Scoring) -> Tensor:
-        self.kv_shapes.append(LayerShape(len(keys), keys.shape[-1], values.shape[-1]))
+    def _note_kind(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        shape = LayerShape(len(keys), keys.shape[-1], values.shape[-1])
+        self.kinds.append(LayerKind.of(queries.shape[1], shape, scoring))
         return queries.new_zeros(*queries.shape[:2], values.shape[-1])
 
     def _call(self, tokens: Tensor, positions: Tensor, logit_rows: Tensor, layer: _Layer) -> Tensor:
@@ -58,16 +64,17 @@ class StockModel:
         # Swapped for this call only, so that the model still works for whoever else holds it.
         own, config._attn_implementation = config._attn_implementation, _IMPLEMENTATION
         try:
-            output = self._model(
-                input_ids=tokens[None],
-                position_ids=positions[None],
-                logits_to_keep=logit_rows,
-                use_cache=False,
-                tree_layer=layer,
-            )
+            with float32_head(self._model):
+                output = self._model(
+                    input_ids=tokens[None],
+                    position_ids=positions[None],
+                    logits_to_keep=logit_rows,
+                    use_cache=False,
+                    tree_layer=layer,
+                )
         finally:
             config._attn_implementation = own
-        logits: Tensor = output.logits[0]
+        logits: Tensor = output.logits[0].float()
         return logits
 
 

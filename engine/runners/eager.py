@@ -14,7 +14,7 @@ from prefixflow.engine.transfer import upload
 
 class Runner(Protocol):
     def __call__(self, step: Step, picks: Tensor | None = None) -> Tensor:
-        """The step's logits [logit rows, vocabulary]. `picks` are the last step's, if the host has not seen them."""
+        """Float32 logits [logit rows, vocabulary]. `picks` are the last step's, if the host has not seen them."""
 
 
 def with_picks(tokens: Tensor, picks: Tensor | None) -> Tensor:
@@ -25,11 +25,12 @@ def with_picks(tokens: Tensor, picks: Tensor | None) -> Tensor:
     return tokens.where(tokens >= 0, picks[(~tokens).clamp(min=0)].clamp(min=0))
 
 
-@dataclass(frozen=True)
+@dataclass
 class EagerRunner:
     model: Model
     pool: KVPool
     backend: Backend
+    steps: int = 0
 
     def __call__(self, step: Step, picks: Tensor | None = None) -> Tensor:
         device = self.pool[0].keys.device
@@ -37,4 +38,6 @@ class EagerRunner:
             upload(array, device) for array in (step.tokens, step.positions, step.slots, step.logit_rows)
         )
         inputs = Inputs(with_picks(tokens, picks), positions, slots)
-        return self.model.forward(inputs, logit_rows, self.pool, self.backend(step))
+        logits = self.model.forward(inputs, logit_rows, self.pool, self.backend(step))
+        self.steps += 1
+        return logits

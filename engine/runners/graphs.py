@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prefixflow.engine.attention.tiled import Kernel, TiledAttention
+from prefixflow.engine.attention.tiled import Kernels, TiledAttention
+from prefixflow.engine.attention.tiles import Tiling
 from prefixflow.engine.kv import KVPool
 from prefixflow.engine.models.fused import FusedModel
 from prefixflow.engine.models.model import Inputs
@@ -23,8 +24,9 @@ Replay = Callable[[], Tensor]
 
 @dataclass(frozen=True)
 class _Bucket:
-    layout: StepLayout
-    buffer: Tensor
+    layouts: dict[Tiling, StepLayout]
+    buffers: dict[Tiling, Tensor]
+    """Layers whose heads differ cut a step into different tiles, so each tiling has its own copy of it."""
     tokens: Tensor
     replay: Replay
 
@@ -32,40 +34,48 @@ class _Bucket:
 class GraphRunner:
     """On a CPU nothing can be captured, and the same padded step runs eagerly. The pool's last slot takes padding."""
 
-    def __init__(self, model: FusedModel, pool: KVPool, max_tokens: int, eager: Runner) -> None:
-        self._model, self._pool, self._eager = model, pool, eager
+    def __init__(self, model: FusedModel, pool: KVPool, kernels: Kernels, max_tokens: int, eager: Runner) -> None:
+        self.steps = 0
+        """Those that a graph held. The others went to `eager`."""
+        self._model, self._pool, self._kernels, self._eager = model, pool, kernels, eager
         keys = pool[0].keys
         self._device, self._spare_slot = keys.device, keys.shape[1] - 1
-        self._tiling = Kernel.choose(model.query_heads, len(keys), keys.shape[2], keys.dtype, keys.device).tiling
+        self._tilings = list(dict.fromkeys(kernels[kind].tiling for kind in model.kinds))
         self._capture = _recorder(keys.device)
         sizes = [size for below, size in zip((0, *BUCKETS), BUCKETS, strict=False) if below < max_tokens]
         # The largest is captured first, so that the others fit in the memory that it leaves behind.
         self._buckets = [self._bucket(size) for size in reversed(sizes)][::-1]
 
     def __call__(self, step: Step, picks: Tensor | None = None) -> Tensor:
-        if len(step.tokens) > self._buckets[-1].layout.tokens:
+        if len(step.tokens) > len(self._buckets[-1].tokens):
             return self._eager(step, picks)
-        plan = self._tiling.plan(step)
-        bucket = next((bucket for bucket in self._buckets if bucket.layout.holds(plan)), None)
-        if bucket is None:
+        plans = {tiling: tiling.plan(step) for tiling in self._tilings}
+        for bucket in self._buckets:
+            if all(bucket.layouts[tiling].holds(plan) for tiling, plan in plans.items()):
+                break
+        else:
             return self._eager(step, picks)
-        packed = bucket.layout.pack(step, plan, self._spare_slot)
-        bucket.buffer.copy_(staged(packed, self._device), non_blocking=True)
+        for tiling, plan in plans.items():
+            packed = bucket.layouts[tiling].pack(step, plan, self._spare_slot)
+            bucket.buffers[tiling].copy_(staged(packed, self._device), non_blocking=True)
         if picks is not None:
             bucket.tokens.copy_(with_picks(bucket.tokens, picks))
         # The output layer stays outside, so that it runs on the rows that are read and on no padding.
-        return self._model.logits(bucket.replay(), upload(step.logit_rows, self._device))
+        logits = self._model.logits(bucket.replay(), upload(step.logit_rows, self._device))
+        self.steps += 1
+        return logits
 
     def _bucket(self, size: int) -> _Bucket:
-        layout = StepLayout(size, self._tiling)
-        buffer = upload(layout.padding(self._spare_slot), self._device)
-        tokens, positions, slots, plan = layout.views(buffer)
+        layouts = {tiling: StepLayout(size, tiling) for tiling in self._tilings}
+        buffers = {tiling: upload(layout.padding(self._spare_slot), self._device) for tiling, layout in layouts.items()}
+        views = {tiling: layout.views(buffers[tiling]) for tiling, layout in layouts.items()}
+        tokens, positions, slots, _ = views[self._tilings[0]]
 
         def forward() -> Tensor:
-            attend = TiledAttention(positions, lambda _: plan)
+            attend = TiledAttention(positions, lambda tiling: views[tiling][3], self._kernels)
             return self._model.hidden(Inputs(tokens, positions, slots), self._pool, attend)
 
-        return _Bucket(layout, buffer, tokens, self._capture(forward))
+        return _Bucket(layouts, buffers, tokens, self._capture(forward))
 
 
 def _recorder(device: torch.device) -> Callable[[Replay], Replay]:

@@ -1,19 +1,24 @@
 """A small check at start-up that two ways of running a model give the same logits."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding, layer_norm, linear
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from prefixflow.engine.precision import float32_linear
 from prefixflow.engine.runners.eager import Runner
 from prefixflow.engine.slots import Extent
 from prefixflow.engine.step import Indices, StepBuilder
 from prefixflow.engine.tree import Node
 
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
-"""For the relative error of the logits. Rounding stays well below it; a lost node or position goes far above."""
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
+"""For the relative error of the logits. docs/gpu.md has what rounding and a lost prefix measure on real weights."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,17 @@ class Probe:
         runner(first.build())
         return runner(second.build()).to(torch.float32, copy=True)
 
-    def check(self, runner: Runner, expected: Tensor, source: str) -> None:
-        """Raises `ArithmeticError` unless the runner gives the logits that came from `source`."""
+    def error(self, runner: Runner, expected: Tensor) -> float:
+        """The distance of the runner's logits from `expected`, as a share of their spread."""
         spread = (expected - expected.mean(-1, keepdim=True)).norm()
-        if not (self.logits(runner) - expected).norm() <= _TOLERANCE[self.dtype] * spread:
+        return float((self.logits(runner) - expected).norm() / spread)
+
+    def check(self, runner: Runner, expected: Tensor, source: str, rounding: float = 0) -> None:
+        """Raises `ArithmeticError` unless the runner gives the logits that came from `source`.
+
+        `rounding` is an error that this model is known to show with nothing wrong.
+        """
+        if not self.error(runner, expected) <= max(TOLERANCE[self.dtype], 2 * rounding):
             raise ArithmeticError(f"its logits on a shared prefix differ from {source}")
 
     def _prompts(self) -> Indices:
@@ -58,3 +70,25 @@ class Probe:
         prompts = np.random.default_rng(0).integers(self.vocabulary // 8, self.vocabulary // 2, shape)
         prompts[1:, : self.prefix] = prompts[0, : self.prefix]
         return prompts
+
+
+class InFloat32(TorchFunctionMode):
+    """Within it a 16-bit model computes in float32. Each weight is widened as it is used, and only for that long."""
+
+    _NEED_ONE_DTYPE = frozenset({torch.addmm, torch.bmm, torch.matmul, Tensor.matmul, layer_norm})
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is embedding:
+            return func(*args, **kwargs).float()
+        if func is linear:
+            return float32_linear(*args, **kwargs)
+        if func in self._NEED_ONE_DTYPE:
+            args, kwargs = list(map(_widened, args)), {name: _widened(value) for name, value in kwargs.items()}
+        return func(*args, **kwargs)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) else value

@@ -21,6 +21,8 @@ _LEVELS, _NODE_TOKENS = 4, 64
 
 def default_kv_bytes(device: torch.device, runner_for: Callable[[int], Runner], tokens: int, reads: int) -> int:
     """On a GPU, what a measured step of the largest size leaves. `runner_for` makes a runner with so many slots."""
+    if device.type == "mps":
+        return int(free_bytes(device) * _HOST_SHARE)
     if device.type != "cuda":
         return host_kv_bytes()
     working = _working_bytes(device, runner_for(tokens + _LEVELS * _NODE_TOKENS), tokens, reads)

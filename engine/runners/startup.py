@@ -1,21 +1,22 @@
 """Chooses the fastest way to run a model that passes its checks, falling back one level at a time."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
-from prefixflow.engine.attention.backend import Backend, Scoring
+from prefixflow.engine.attention.backend import Backend, LayerKind
 from prefixflow.engine.attention.native import NativeAttention
 from prefixflow.engine.attention.portable import PortableAttention
+from prefixflow.engine.attention.tile_shapes import Kernel
 from prefixflow.engine.errors import EngineError
-from prefixflow.engine.kv import KVPool, LayerKV, LayerShape, make_pool, slot_bytes
+from prefixflow.engine.kv import KVPool, LayerShape, make_pool, slot_bytes
 from prefixflow.engine.memory import is_out_of_memory
 from prefixflow.engine.models.fused import FusedModel, can_fuse
 from prefixflow.engine.models.model import Model
@@ -24,14 +25,21 @@ from prefixflow.engine.models.ops import TorchOps
 from prefixflow.engine.models.projection import can_copy
 from prefixflow.engine.models.stock import StockModel
 from prefixflow.engine.runners.eager import EagerRunner, Runner
-from prefixflow.engine.runners.probe import Probe
+from prefixflow.engine.runners.kernel_checks import OPERATIONS, check_backend, check_operation
+from prefixflow.engine.runners.probe import TOLERANCE, InFloat32, Probe
 from prefixflow.engine.runners.sizing import default_kv_bytes
-from prefixflow.engine.step import Step
+
+if TYPE_CHECKING:
+    from prefixflow.engine.runners.graphs import GraphRunner
 
 logger = logging.getLogger(__name__)
 
 _TRITON_DEVICES = {"cuda"}
 """Where `auto` tries the kernels."""
+_PROBE_SLOTS = 32
+_NATIVE_KIND = LayerKind(1, LayerShape(1, 16, 16))
+
+_Check = Callable[[Runner], None]
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,8 @@ class Setup:
     capacity: int
     slot_bytes: int
     max_tokens: int
+    eager: EagerRunner
+    graphs: "GraphRunner | None"
 
 
 class Startup:
@@ -52,38 +62,44 @@ class Startup:
         self._source, self._attention = model, attention
         self._device, self._dtype = model.device, model.dtype
         self._tries_triton = attention == "triton" or (attention == "auto" and self._device.type in _TRITON_DEVICES)
-        vocabulary = model.config.get_text_config().vocab_size
-        self._model_probe = Probe(vocabulary, model.dtype)
-        # Large enough for both kinds of tile, and for keys with and without a mask.
-        self._kernel_probe = Probe(vocabulary, model.dtype, prefix=70, rows=6)
+        self._probe = Probe(model.config.get_text_config().vocab_size, model.dtype)
+        self._rounding = 0.0
+        """The error of this model's logits on the probe that is known to be rounding alone."""
 
     def set_up(self, fuse: bool, kv_memory: int | None, max_tokens: int, max_reads: int) -> Setup | None:
         """None if the model cannot run on the tree."""
         backend = self._host_backend()
         if (model := self._tree_model(fuse, backend)) is None:
             return None
-        expected = None
+        attention = "native" if backend is NativeAttention else "portable"
+        kernels: dict[LayerKind, Kernel] = {}
         if self._tries_triton:
-            portable = self._kernel_probe.logits(self._runner(model, backend, 0))
-            with self._or_else("The Triton kernels cannot run this model", "Using the portable back end"):
-                backend, expected = self._triton(model, portable), portable
+            kernels = self._kernels(model)
+            check = self._whole_model_check(model, kernels)
+            if kernels:
+                with self._or_else("The Triton attention cannot run this model", "Using the portable back end"):
+                    backend = self._tiled_backend(model, kernels, check)
+                    attention = "triton" if kernels.keys() == set(model.kinds) else "triton+portable"
+            if isinstance(model, FusedModel):
+                self._fuse_operations(model, check)
 
         if kv_memory is None:
             kv_memory, max_tokens = self._measure(partial(self._runner, model, backend), max_tokens, max_reads)
-        size = slot_bytes(model.kv_shapes, self._dtype)
+        size = slot_bytes(_shapes(model), self._dtype)
         try:
             eager = self._runner(model, backend, kv_memory // size)
         except RuntimeError as error:
             raise EngineError(f"no room for a KV pool of {kv_memory / 1e6:,.1f} MB: lower --kv-memory") from error
 
-        runner: Runner = eager
+        graphs = None
         forward = "fused" if isinstance(model, FusedModel | NativeModel) else "stock"
-        if expected is not None and isinstance(model, FusedModel):
+        if attention == "triton" and isinstance(model, FusedModel):
             with self._or_else("CUDA graphs cannot run this model", "Going on without them"):
-                runner = self._graphs(model, eager, max_tokens, expected)
+                graphs = self._graphs(model, eager, kernels, max_tokens, check)
                 forward = "graphs" if self._device.type == "cuda" else forward
-        attention = "triton" if expected is not None else "native" if backend is NativeAttention else "portable"
-        return Setup(runner, eager.pool, attention, forward, kv_memory // size, size, max_tokens)
+        eager.steps = 0
+        runner = graphs or eager
+        return Setup(runner, eager.pool, attention, forward, kv_memory // size, size, max_tokens, eager, graphs)
 
     def _host_backend(self) -> Backend:
         is_usable = self._device.type == "cpu" and self._dtype == torch.float32
@@ -91,58 +107,95 @@ class Startup:
             raise EngineError("--attention native needs float32 on a CPU")
         if is_usable and self._attention != "portable" and not self._tries_triton:
             with self._or_else("The CPU kernels cannot be used", "Going on without them, which is slower"):
-                expected = self._kernel_probe.logits(self._attention_alone(PortableAttention))
-                self._kernel_probe.check(self._attention_alone(NativeAttention), expected, "the portable back end's")
+                # On its own, so that a miscompiled kernel is not taken for a model that cannot share.
+                check_backend(NativeAttention, _NATIVE_KIND, self._dtype, self._device)
                 return NativeAttention
         return PortableAttention
 
-    def _attention_alone(self, backend: Backend) -> Runner:
-        """Attends to fixed numbers, so that a miscompiled kernel is not taken for a model that cannot share."""
-        slots, size = self._kernel_probe.slots, 16
-        numbers = torch.from_numpy(np.random.default_rng(0).standard_normal((3, slots, size), np.float32))
-        kv = LayerKV(LayerShape(1, size, size), slots, self._dtype, self._device)
-        kv.keys[0], kv.values[0], queries = numbers
-
-        def run(step: Step, picks: Tensor | None = None) -> Tensor:
-            return backend(step)(queries[step.slots, None], kv, Scoring(size**-0.5)).flatten(1)
-
-        return run
-
     def _tree_model(self, fuse: bool, backend: Backend) -> Model | None:
-        name, probe = type(self._source).__name__, self._model_probe
-
-        def checked(kind: Callable[[PreTrainedModel], Model]) -> Model:
-            expected, model = probe.own_logits(self._source), kind(self._source)
-            probe.check(self._runner(model, backend, 0), expected, "its own")
-            return model
-
+        name = type(self._source).__name__
         if fuse and can_fuse(self._source):
             with self._or_else(f"The fused forward cannot run {name}", "Using the stock model", is_asked_for=False):
-                return checked(NativeModel if backend is NativeAttention and can_copy(self._source) else FusedModel)
+                is_native = backend is NativeAttention and can_copy(self._source)
+                return self._checked(NativeModel if is_native else FusedModel, backend)
         with self._or_else(f"{name} cannot share prefixes", "Requests run one at a time through transformers"):
-            return checked(StockModel)
+            return self._checked(StockModel, backend)
         return None
 
-    def _triton(self, model: Model, expected: Tensor) -> Backend:
-        from prefixflow.engine.attention.tiled import TiledAttention
-        from prefixflow.engine.kernels.layers import TritonOps
+    def _checked(self, build: Callable[[PreTrainedModel], Model], backend: Backend) -> Model:
+        """Raises unless the model that is built gives transformers' logits."""
+        expected = self._probe.own_logits(self._source)
+        if self._dtype == torch.float16 and not expected.isfinite().all():
+            raise EngineError(f"{type(self._source).__name__} overflows in float16: use --dtype bfloat16 or float32")
+        model = build(self._source)
+        error = self._probe.error(self._runner(model, backend, 0), expected)
+        if not (error <= TOLERANCE[self._dtype] or (math.isfinite(error) and self._agrees_in_float32(model))):
+            raise ArithmeticError("its logits on a shared prefix differ from its own")
+        self._rounding = error
+        return model
 
-        backend = partial(TiledAttention.of_step, device=self._device)
-        if isinstance(model, FusedModel):
-            model.ops = TritonOps()
-        try:
-            self._kernel_probe.check(self._runner(model, backend, 0), expected, "the portable back end's")
-        except Exception:
-            if isinstance(model, FusedModel):
-                model.ops = TorchOps()
-            raise
+    def _agrees_in_float32(self, model: Model) -> bool:
+        """Tells rounding from a fault. Large key biases can make 16 bits as noisy as a lost prefix."""
+        if self._dtype != torch.float32:
+            with suppress(RuntimeError), InFloat32():  # Quantized layers may take nothing but 16 bits.
+                pool = make_pool(_shapes(model), _PROBE_SLOTS, torch.float32, self._device)
+                runner = EagerRunner(model, pool, PortableAttention)
+                return self._probe.error(runner, self._probe.own_logits(self._source)) <= TOLERANCE[torch.float32]
+        return False
+
+    def _kernels(self, model: Model) -> dict[LayerKind, Kernel]:
+        """For each kind of layer on which the attention kernel is right, and no slower than the portable back end."""
+        kernels = {}
+        for kind in dict.fromkeys(model.kinds):
+            with self._or_else(f"The Triton attention cannot run layers with {kind}", "They use the portable back end"):
+                from prefixflow.engine.runners.tuning import tune
+
+                if kernel := tune(kind, self._dtype, self._device, may_yield=self._attention == "auto"):
+                    kernels[kind] = kernel
+        return kernels
+
+    def _whole_model_check(self, model: Model, kernels: dict[LayerKind, Kernel]) -> _Check:
+        """Holds a runner to plain PyTorch, on a step of wide tiles and one of narrow tiles."""
+        narrow = max((kernel.tiling.narrow for kernel in kernels.values()), default=1)
+        probe = replace(self._probe, prefix=narrow + 1, suffix=1)
+        expected = probe.logits(self._runner(model, PortableAttention, 0))
+        return lambda runner: probe.check(runner, expected, "the portable back end's", self._rounding)
+
+    def _tiled_backend(self, model: Model, kernels: dict[LayerKind, Kernel], check: _Check) -> Backend:
+        from prefixflow.engine.attention.tiled import tiled_or_portable
+
+        backend = partial(tiled_or_portable, device=self._device, kernels=kernels)
+        check(self._runner(model, backend, 0))
         return backend
 
-    def _graphs(self, model: FusedModel, eager: EagerRunner, max_tokens: int, expected: Tensor) -> Runner:
+    def _fuse_operations(self, model: FusedModel, check: _Check) -> None:
+        """Gives the model each Triton operation that equals its plain twin."""
+        plain, model.ops = model.ops, TorchOps()
+        with self._or_else("The Triton operations cannot run this model", "Using PyTorch's"):
+            from prefixflow.engine.kernels.layers import TritonOps
+
+            fused = TritonOps()
+            for name in OPERATIONS:
+                with self._or_else(f"The Triton operation {name} cannot run this model", "Using PyTorch's"):
+                    check_operation(fused, name, model.llama)
+                    setattr(model.ops, name, getattr(fused, name))
+            check(self._runner(model, PortableAttention, 0))
+            return
+        model.ops = plain
+
+    def _graphs(
+        self,
+        model: FusedModel,
+        eager: EagerRunner,
+        kernels: dict[LayerKind, Kernel],
+        max_tokens: int,
+        check: _Check,
+    ) -> "GraphRunner":
         from prefixflow.engine.runners.graphs import GraphRunner
 
-        graphs = GraphRunner(model, eager.pool, max_tokens, eager)
-        self._kernel_probe.check(graphs, expected, "the portable back end's")
+        graphs = GraphRunner(model, eager.pool, kernels, max_tokens, eager)
+        check(graphs)
+        graphs.steps = 0
         return graphs
 
     def _measure(self, runner_for: Callable[[int], Runner], max_tokens: int, max_reads: int) -> tuple[int, int]:
@@ -157,19 +210,25 @@ class Startup:
 
     def _runner(self, model: Model, backend: Backend, capacity: int) -> EagerRunner:
         """With a new pool, which also has room for the probes and a last slot for padding."""
-        slots = max(capacity, self._kernel_probe.slots) + 1
-        return EagerRunner(model, make_pool(model.kv_shapes, slots, self._dtype, self._device), backend)
+        slots = max(capacity, _PROBE_SLOTS) + 1
+        return EagerRunner(model, make_pool(_shapes(model), slots, self._dtype, self._device), backend)
 
     @contextmanager
     def _or_else(self, failure: str, instead: str, is_asked_for: bool = True) -> Iterator[None]:
         """Turns any failure into a warning: an unknown architecture, compiler or driver can fail in any way."""
         try:
             yield
+        except EngineError:
+            raise
         except Exception as error:
             cause = _cause(error)
             if is_asked_for and self._attention in ("native", "triton"):
                 raise EngineError(f"{failure}: {cause}. --attention auto would fall back.") from error
             logger.warning("%s: %s. %s.", failure, cause, instead)
+
+
+def _shapes(model: Model) -> list[LayerShape]:
+    return [kind.shape for kind in model.kinds]
 
 
 def _cause(error: BaseException) -> str:
@@ -180,6 +239,6 @@ def _cause(error: BaseException) -> str:
     return message.strip().partition("\n")[0] or type(error).__name__
 
 
-def on_device(device: torch.device) -> "torch.cuda.device":
-    """Makes a card the current one, which is where Triton launches. On a CPU it does nothing."""
-    return torch.cuda.device(device if device.type == "cuda" else -1)
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Makes a card the current one, which is where Triton launches. On other devices it does nothing."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

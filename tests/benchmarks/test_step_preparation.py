@@ -6,11 +6,12 @@ import torch
 pytest.importorskip("triton")
 
 from benchmarks import step_preparation
-from prefixflow.engine.attention.tiled import Kernel
+from prefixflow.engine.attention.tile_shapes import Kernel
 
 
 def test_the_tiling_is_the_one_that_an_h100_gets(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132))
+    h100 = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: h100)
     # A device that no machine has, because the choice is cached.
     assert Kernel.choose(32, 8, 128, torch.bfloat16, torch.device("cuda", 99)).tiling == step_preparation.TILING
 

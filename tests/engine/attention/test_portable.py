@@ -44,6 +44,21 @@ def test_equals_the_reference_on_random_trees(layer, dtype, device):
         assert_equals_reference(f"{layer} {dtype} {trial}", [LAYERS[layer]], dtype, device)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("flash", [{"cpu"}, set()], ids=["flash", "as on a card"])
+def test_large_keys_lose_nothing_to_rounded_scores(flash, dtype, device, monkeypatch):
+    monkeypatch.setattr(portable, "FLASH_DEVICES", flash)
+    for seed in range(3):
+        step, filled = random_step(random.Random(seed))
+        queries, kv = random_layer(step, filled, LayerShape(2, 8, 8), dtype, device)
+        kv.keys[..., 0] = 400
+        queries[..., 0] *= 1 if dtype == torch.float32 else 100  # Scores beyond float16's largest number.
+        expected = ReferenceAttention(step)(queries, kv, Scoring(0.4))
+        outputs = PortableAttention(step)(queries, kv, Scoring(0.4))
+        torch.testing.assert_close(outputs, expected, atol=max(2 * TOLERANCE[dtype], 1e-3), rtol=0)
+
+
 def test_one_step_serves_layers_of_different_kinds():
     assert_equals_reference(0, LAYERS.values(), torch.float32, "cpu")
 

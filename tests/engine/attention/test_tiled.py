@@ -20,7 +20,8 @@ from tests.engine.devices import KERNEL_DEVICES
 pytest.importorskip("triton")
 
 from prefixflow.engine.attention import tiled
-from prefixflow.engine.attention.tiled import Kernel, TiledAttention
+from prefixflow.engine.attention.tile_shapes import Kernel
+from prefixflow.engine.attention.tiled import TiledAttention
 from prefixflow.engine.kernels.layers import TritonOps
 
 pytestmark = pytest.mark.parametrize("device", KERNEL_DEVICES)

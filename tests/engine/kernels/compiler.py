@@ -18,7 +18,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from prefixflow.engine.attention.backend import Scoring
+from prefixflow.engine.attention.backend import LayerKind, Scoring
+from prefixflow.engine.attention.tile_shapes import Card, Kernel
 from prefixflow.engine.attention.tiled import TiledAttention
 from prefixflow.engine.attention.tiles import ITEM_FIELDS, TilePlan
 from prefixflow.engine.kernels.layers import TritonOps
@@ -29,7 +30,7 @@ TOKENS = 5
 META = torch.device("meta")
 
 
-def launch_layer(heads, kv_heads, size, dtype, features):
+def launch_layer(card, heads, kv_heads, size, dtype, features):
     def numbers(*shape):
         return torch.empty(shape, dtype=dtype, device=META)
 
@@ -45,13 +46,15 @@ def launch_layer(heads, kv_heads, size, dtype, features):
         sinks=numbers(heads) if "sinks" in features else None,
     )
     plan = TilePlan(indices(1, ITEM_FIELDS), indices(1, ITEM_FIELDS), indices(TOKENS + 1), indices(TOKENS))
-    TiledAttention(indices(TOKENS), lambda _: plan)(merged[:, :heads], kv, scoring)
+    for kernel in Kernel.candidates(heads, kv_heads, size, dtype, card):
+        kernels = {LayerKind.of(heads, kv.shape, scoring): kernel}
+        TiledAttention(indices(TOKENS), lambda _: plan, kernels)(merged[:, :heads], kv, scoring)
     if "fused" in features:
         ops, hidden, norm = TritonOps(), numbers(TOKENS, heads * size), Norm(numbers(size), 1e-6)
         for update in (None, hidden):
             ops.add_norm(hidden, update, Norm(numbers(heads * size), 1e-6))
         for norms in (None, (norm, norm)):
-            ops.rotate_and_store(merged, Rotation(*numbers(2, TOKENS, size)), norms, indices(TOKENS), kv)
+            ops.rotate_and_store(merged, Rotation(*numbers(2, TOKENS, size).float()), norms, indices(TOKENS), kv)
         ops.gate(numbers(TOKENS, 7 * heads * size))
 
 
@@ -85,7 +88,7 @@ def main(capability, *layers):
     triton.JITFunction.run = compile_only
     for layer in layers:
         heads, kv_heads, size, dtype, *features = layer.split(",")
-        launch_layer(int(heads), int(kv_heads), int(size), getattr(torch, dtype), features)
+        launch_layer(Card(int(capability), 1), int(heads), int(kv_heads), int(size), getattr(torch, dtype), features)
         print(json.dumps({layer: reports}), flush=True)
         reports.clear()
 

@@ -45,13 +45,20 @@ def test_rotate_and_store(assert_twins_agree, heads, kv_heads, size, has_norms, 
     def compute(ops, normal):
         kv = LayerKV(LayerShape(kv_heads, size, size), 7, dtype, torch.device(device))
         kv.write(torch.arange(7, device=device), *normal(2, kv_heads, 7, size))
-        angles, slots = normal(3, size // 2).repeat(1, 2), torch.tensor([6, 0, 3], device=device)
+        angles, slots = normal(3, size // 2).float().repeat(1, 2), torch.tensor([6, 0, 3], device=device)
         norms = (Norm(normal(size), 0.1), Norm(normal(size), 0.1)) if has_norms else None
         rotation = Rotation(angles.cos(), angles.sin())
         queries = ops.rotate_and_store(normal(3, heads + 2 * kv_heads, size), rotation, norms, slots, kv)
         return queries, kv.keys, kv.values
 
     assert_twins_agree(compute)
+
+
+def test_results_are_rounded_to_the_nearest_as_on_a_card(dtype, device):
+    both = torch.randn(4, 1024, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    exact = TorchOps().gate(both.double())
+    lean = ((TritonOps().gate(both).double() - exact) / exact).mean()
+    assert lean.abs() < max(torch.finfo(dtype).eps / 20, 1e-6)
 
 
 @pytest.mark.parametrize("width", [48, 1536])

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -7,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from prefixflow.engine import Engine, EngineError, Sampling
-from prefixflow.engine.models.loading import load_config
+from prefixflow.engine.models.loading import choose_device, choose_dtype, load_config
 from tests.engine.devices import DEVICES
 from tests.engine.oracle import generated
 
@@ -96,3 +98,43 @@ def test_a_model_that_is_no_decoder_is_refused_from_the_config_alone(tmp_path, m
 def test_a_wrong_device_or_dtype_is_refused_by_name(tiny_model, option, value):
     with pytest.raises(EngineError, match=value):
         Engine(tiny_model, **{option: value})
+
+
+@pytest.mark.parametrize(
+    ("capability", "model_type", "asked", "dtype"),
+    [
+        ((7, 5), "llama", None, torch.float16),
+        ((7, 5), "gemma2", None, torch.bfloat16),
+        ((7, 5), "gemma3", "auto", torch.bfloat16),
+        ((7, 0), "glm4", None, torch.bfloat16),
+        ((7, 5), "gemma2", "float16", torch.float16),
+        ((8, 0), "llama", None, torch.bfloat16),
+    ],
+)
+def test_an_old_card_gets_float16_unless_the_model_overflows_in_it(capability, model_type, asked, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert choose_dtype(asked, torch.device("cuda", 0), AutoConfig.for_model(model_type)) == dtype
+
+
+def test_a_model_that_overflows_in_float16_is_refused_with_the_remedy(llama):
+    llama.model.layers[0].mlp.down_proj.weight.data *= 5e4
+    with pytest.raises(EngineError, match="overflows in float16: use --dtype bfloat16"):
+        Engine(llama.half(), kv_memory=2**20)
+
+
+def test_mps_is_accepted_where_there_is_one(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    with pytest.raises(EngineError, match="no such Apple GPU"):
+        choose_device("mps")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert (device := choose_device("mps")) == torch.device("mps")
+    assert choose_dtype(None, device) == torch.bfloat16
+
+
+@pytest.mark.gpu
+def test_choosing_the_device_and_dtype_takes_no_context_on_the_card():
+    program = (
+        "import benchmarks, torch; from prefixflow.engine.models.loading import choose_device, choose_dtype;"
+        "choose_dtype(None, choose_device(None)); assert not torch._C._cuda_hasPrimaryContext(0)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

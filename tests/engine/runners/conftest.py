@@ -1,10 +1,10 @@
 import pytest
 
-from prefixflow.engine.runners import startup
-from prefixflow.engine.runners.probe import Probe
+from prefixflow.engine.runners import kernel_checks
 
 
 @pytest.fixture
 def short_probe(monkeypatch):
-    """The check at start-up runs on a few tokens, since the interpreter takes seconds over the real one."""
-    monkeypatch.setattr(startup, "Probe", lambda vocabulary, dtype, **_: Probe(vocabulary, dtype, prefix=2, suffix=1))
+    """The check at start-up runs on few keys, since the interpreter takes seconds over the real one."""
+    step = kernel_checks.made_up_step(4, [kernel_checks.Row(2, 1)])
+    monkeypatch.setattr(kernel_checks, "made_up_step", lambda prefix, rows: step)

@@ -1,6 +1,7 @@
 """Whole models on the kernels: in the padded step that a graph replays, and stock."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from tests.tiny import build_model
 
 pytest.importorskip("triton")
 
-from prefixflow.engine.runners import graphs
+from prefixflow.engine.runners import graphs, tuning
 
 PROMPTS = [[*range(9), 20], [*range(9), 30, 31], [7]]
 WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
@@ -53,6 +54,7 @@ def test_the_padded_step_gives_transformers_tokens(device, eager_steps):
     # A replay runs no Python, so no hook sees it.
     assert counts == {"cpu": [16, 4, 4], "cuda": []}[device]
     assert not eager_steps
+    assert (engine.graph_steps, engine.eager_steps) == (3, 0)
 
 
 @pytest.mark.usefixtures("short_probe")
@@ -68,6 +70,24 @@ def test_a_step_that_no_bucket_holds_runs_eagerly(device, eager_steps, monkeypat
     monkeypatch.setattr(buffers.StepLayout, "holds", lambda layout, plan: False)
     assert engine.generate([[7]], Sampling(max_tokens=2))[0].tokens == generated(model, [7], 2)
     assert eager_steps == [13, 1, 1]
+    assert (engine.graph_steps, engine.eager_steps) == (1, 3)
+
+
+@pytest.mark.usefixtures("short_probe")
+@pytest.mark.parametrize("device", KERNEL_DEVICES)
+def test_each_layer_runs_on_its_own_tiling(device, monkeypatch):
+    tune = tuning.tune
+
+    def smaller_without_a_window(kind, *arguments, **options):
+        kernel = tune(kind, *arguments, **options)
+        smaller = replace(kernel, wide=kernel.narrow, tiling=replace(kernel.tiling, wide=kernel.tiling.narrow))
+        return kernel if kind.has_window else smaller
+
+    monkeypatch.setattr(tuning, "tune", smaller_without_a_window)
+    model = build_model("qwen3", use_sliding_window=True, **WINDOWS).to(device)
+    engine = Engine(model, kv_memory=2**20, attention="triton")
+    assert_matches_transformers(engine, model, PROMPTS, max_tokens=1)
+    assert (engine.graph_steps, engine.eager_steps) == (1, 0)
 
 
 @pytest.mark.usefixtures("short_probe")

@@ -1,9 +1,16 @@
 """What fails at start-up costs speed and not answers, unless `triton` was asked for."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from prefixflow.engine import Engine, EngineError, Sampling
+from prefixflow.engine.attention.backend import LayerKind
+from prefixflow.engine.attention.portable import PortableAttention
+from prefixflow.engine.attention.tile_shapes import Card
+from prefixflow.engine.attention.tiles import Tiling
+from prefixflow.engine.kv import LayerShape
 from prefixflow.engine.models.ops import TorchOps
 from prefixflow.engine.runners import startup
 from tests.engine.devices import KERNEL_DEVICES
@@ -14,7 +21,7 @@ triton = pytest.importorskip("triton")
 
 from prefixflow.engine.attention import tiled  # noqa: E402
 from prefixflow.engine.kernels.layers import TritonOps  # noqa: E402
-from prefixflow.engine.runners import graphs  # noqa: E402
+from prefixflow.engine.runners import graphs, tuning  # noqa: E402
 
 
 def wrong_attention(monkeypatch):
@@ -23,6 +30,15 @@ def wrong_attention(monkeypatch):
 
 def wrong_operation(monkeypatch):
     monkeypatch.setattr(TritonOps, "gate", lambda _, both: TorchOps().gate(both) * torch.nan)
+
+
+def wrong_on_a_models_strides(monkeypatch):
+    attend = tiled.TiledAttention.__call__
+
+    def misread(attention, queries, kv, scoring):
+        return attend(attention, queries if queries.is_contiguous() else -queries, kv, scoring)
+
+    monkeypatch.setattr(tiled.TiledAttention, "__call__", misread)
 
 
 def compile_error(monkeypatch):
@@ -47,12 +63,15 @@ def stale_replay(monkeypatch):
     monkeypatch.setattr(graphs, "_recorder", lambda device: capture)
 
 
+ALL = {"add_norm", "rotate_and_store", "gate"}
+# What is said, and what stays: attention, the Triton operations, and graphs.
 FAULTS = [
-    (wrong_attention, "differ from the portable back end's", "portable"),
-    (wrong_operation, "differ from the portable back end's", "portable"),
-    (compile_error, "no such instruction", "portable"),
-    (failed_capture, "capture was invalidated", "triton"),
-    (stale_replay, "differ from the portable back end's", "triton"),
+    (wrong_attention, "differ from the portable back end's", ("portable", ALL, False)),
+    (wrong_on_a_models_strides, "logits on a shared prefix differ", ("portable", ALL, False)),
+    (wrong_operation, "gate cannot run this model: its results differ", ("triton", ALL - {"gate"}, True)),
+    (compile_error, "no such instruction", ("portable", ALL, False)),
+    (failed_capture, "capture was invalidated", ("triton", ALL, False)),
+    (stale_replay, "differ from the portable back end's", ("triton", ALL, False)),
 ]
 
 
@@ -62,8 +81,8 @@ def assert_answers(engine, model):
 
 @pytest.mark.usefixtures("short_probe")
 @pytest.mark.parametrize("device", KERNEL_DEVICES)
-@pytest.mark.parametrize(("fault", "cause", "attention"), FAULTS)
-def test_auto_warns_and_falls_back_where_triton_refuses(fault, cause, attention, device, monkeypatch, caplog):
+@pytest.mark.parametrize(("fault", "cause", "kept"), FAULTS)
+def test_auto_warns_and_falls_back_where_triton_refuses(fault, cause, kept, device, monkeypatch, caplog):
     model = build_model(num_hidden_layers=1).to(device)
     monkeypatch.setattr(startup, "_TRITON_DEVICES", {device})
     fault(monkeypatch)
@@ -71,8 +90,124 @@ def test_auto_warns_and_falls_back_where_triton_refuses(fault, cause, attention,
         Engine(model, kv_memory=2**20, attention="triton", step_tokens=2)
     engine = Engine(model, kv_memory=2**20, step_tokens=2)
     assert cause in caplog.text
-    assert (engine.attention, engine.forward) == (attention, "fused")
     assert_answers(engine, model)
+    ops = engine._setup.eager.model.ops
+    fused = {name for name in ALL if isinstance(getattr(ops, name).__self__, TritonOps)}
+    assert (engine.attention, fused, engine.graph_steps > 0) == kept
+    assert engine.forward == ("graphs" if device == "cuda" and engine.graph_steps else "fused")
+
+
+@pytest.mark.usefixtures("short_probe")
+@pytest.mark.parametrize("device", KERNEL_DEVICES)
+def test_a_fault_in_one_kind_of_layer_leaves_the_kernel_to_the_others(device, monkeypatch, caplog):
+    kinds = ["sliding_attention", "full_attention"]
+    model = build_model("qwen3", use_sliding_window=True, sliding_window=6, layer_types=kinds).to(device)
+    attend, windows = tiled.TiledAttention.__call__, []
+
+    def wrong_in_a_window(attention, queries, kv, scoring):
+        windows.append(scoring.window)
+        return queries if scoring.window else attend(attention, queries, kv, scoring)
+
+    monkeypatch.setattr(startup, "_TRITON_DEVICES", {device})
+    monkeypatch.setattr(tuning, "_TIMED_DEVICES", set())
+    monkeypatch.setattr(tiled.TiledAttention, "__call__", wrong_in_a_window)
+    engine = Engine(model, kv_memory=2**20)
+    assert (engine.attention, engine.forward) == ("triton+portable", "fused")
+    assert "layers with 4 heads of size 8 and a window" in caplog.text
+    windows.clear()
+    assert_answers(engine, model)
+    assert windows == [None, None]
+
+
+def in_the_plan(change):
+    def fault(monkeypatch):
+        plan = Tiling.plan
+        monkeypatch.setattr(Tiling, "plan", lambda tiling, step: change(plan(tiling, step)))
+
+    return fault
+
+
+def a_key_lost_at_each_split(tiles):
+    def change(plan):
+        items = getattr(plan, tiles)
+        items[(items[:, 4] > 0) & (items[:, 3] > 100), 3] -= 1
+        return plan
+
+    return in_the_plan(change)
+
+
+def in_the_scoring(**changes):
+    def fault(monkeypatch):
+        attend = tiled.TiledAttention.__call__
+        monkeypatch.setattr(
+            tiled.TiledAttention,
+            "__call__",
+            lambda self, *layer: attend(self, *layer[:2], replace(layer[2], **changes)),
+        )
+
+    return fault
+
+
+SMALL_FAULTS = {
+    "split wide tiles": (a_key_lost_at_each_split("wide"), {}),
+    "split narrow tiles": (a_key_lost_at_each_split("narrow"), {}),
+    "a window one key too long": (in_the_scoring(window=151), {"has_window": True}),
+    "no soft cap": (in_the_scoring(softcap=None), {"has_softcap": True}),
+    "no sinks": (in_the_scoring(sinks=None), {"has_sinks": True}),
+}
+
+
+@pytest.mark.parametrize("device", KERNEL_DEVICES)
+@pytest.mark.parametrize("name", SMALL_FAULTS)
+def test_the_check_notices_a_small_fault_on_each_path_even_in_bfloat16(name, device, monkeypatch):
+    fault, features = SMALL_FAULTS[name]
+    layer = LayerKind(2, LayerShape(1, 16, 16), **features), torch.bfloat16, torch.device(device)
+    assert tuning.tune(*layer, may_yield=False)
+    fault(monkeypatch)
+    with pytest.raises(ArithmeticError):
+        tuning.tune(*layer, may_yield=False)
+
+
+@pytest.mark.usefixtures("short_probe")
+@pytest.mark.parametrize("device", KERNEL_DEVICES)
+@pytest.mark.parametrize(
+    ("seconds", "may_yield", "stages"),
+    [
+        ({3: 2, 4: 1, "portable": 9}, True, 4),
+        ({3: 1, 4: 2, "portable": 0.9}, True, 3),
+        ({3: 2, "portable": 9}, True, 3),
+        ({3: 2, 4: 2, "portable": 1}, True, None),
+        ({3: 2, 4: 3, "portable": 1}, False, 3),
+    ],
+)
+def test_the_fastest_launch_that_fits_is_chosen(seconds, may_yield, stages, device, monkeypatch):
+    def timed(backend):
+        if backend is PortableAttention:
+            return seconds["portable"]
+        (kernel,) = backend.keywords["kernels"].values()
+        if kernel.wide.stages not in seconds:
+            raise triton.OutOfResources(2, 1, "shared memory")
+        return seconds[kernel.wide.stages]
+
+    monkeypatch.setattr(Card, "of", lambda device: Card(90, 132))
+    monkeypatch.setattr(tuning, "_TIMED_DEVICES", {device})
+    monkeypatch.setattr(tuning, "_stopwatch", lambda *layer: timed)
+    kernel = tuning.tune(LayerKind(2, LayerShape(1, 16, 16)), torch.float16, torch.device(device), may_yield)
+    assert (kernel and kernel.wide.stages) == stages
+
+
+@pytest.mark.usefixtures("short_probe")
+@pytest.mark.parametrize("device", KERNEL_DEVICES)
+def test_a_kernel_that_loses_its_timing_gives_way_to_the_portable_back_end(llama, device, monkeypatch, caplog):
+    llama.to(device)
+    monkeypatch.setattr(startup, "_TRITON_DEVICES", {device})
+    monkeypatch.setattr(tuning, "_TIMED_DEVICES", {device})
+    monkeypatch.setattr(tuning, "_TIMED_PREFIX", 8)
+    monkeypatch.setattr(tuning, "_TIMED_ROWS", tuning._TIMED_ROWS[-1:])
+    monkeypatch.setattr(tuning, "_PORTABLE_LEAD", 0)
+    engine = Engine(llama, kv_memory=2**20)
+    assert engine.attention == "portable" and "times as fast" in caplog.text
+    assert_answers(engine, llama)
 
 
 @pytest.mark.parametrize("device", KERNEL_DEVICES)
