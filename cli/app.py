@@ -9,6 +9,7 @@ import typer
 
 from prefixflow.cli.cache import cache
 from prefixflow.cli.compare import compare
+from prefixflow.cli.doctor import doctor
 from prefixflow.cli.exits import skip_teardown
 from prefixflow.cli.init import init
 from prefixflow.cli.plan import plan
@@ -35,6 +36,7 @@ app.command()(report)
 app.add_typer(cache, name="cache")
 app.command()(schedule)
 app.command()(schema)
+app.command()(doctor)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,1 @@
+"""Checks this machine: `python -m prefixflow.engine.doctor`. Only the checks' own processes import torch."""
