@@ -130,6 +130,7 @@ def test_the_counts_equal_a_counter_on_the_forward_pass(target, llama, share, co
     assert sum(done.cached_tokens for done in completions) == cached
     assert [done.decode_tokens for done in completions] == [2] * 3
     assert sum(counts) == engine.forward_tokens == computed + 6
+    assert bool(engine.graph_steps) == target.graphs
 
 
 def test_the_counter_sees_a_replay_which_no_hook_does(llama, monkeypatch):
