@@ -1,27 +1,5 @@
 """The hardware and software that a figure was taken on."""
 
-import os
-import platform
-from importlib.metadata import version
-from pathlib import Path
+from prefixflow.engine.measure.machine import describe_hardware, library_versions
 
-import torch
-
-_CPUINFO = Path("/proc/cpuinfo")
-
-
-def describe_hardware() -> str:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
-    vectors = torch.backends.cpu.get_cpu_capability()
-    return f"{_processor()} ({vectors}), {torch.get_num_threads()} threads, {memory:.0f} GiB, {platform.system()}"
-
-
-def library_versions(*libraries: str) -> dict[str, str]:
-    return {"Python": platform.python_version()} | {library: version(library) for library in libraries}
-
-
-def _processor() -> str:
-    for line in _CPUINFO.read_text().splitlines() if _CPUINFO.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.machine()
+__all__ = ["describe_hardware", "library_versions"]

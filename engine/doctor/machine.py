@@ -1,15 +1,13 @@
 """Versions, driver and device."""
 
-import platform
 import subprocess
 from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
 from prefixflow.engine.doctor.findings import Finding, Status, Subject
 from prefixflow.engine.errors import EngineError
-from prefixflow.engine.measure.machine import describe_hardware
+from prefixflow.engine.measure.machine import describe_hardware, library_versions
 from prefixflow.engine.models.loading import choose_device
 
 _LIBRARIES = ("prefixflow", "torch", "transformers", "triton", "numpy")
@@ -17,7 +15,7 @@ _DRIVER_SECONDS = 20
 
 
 def describe(subject: Subject) -> Finding:
-    versions = {"Python": platform.python_version()} | {library: _version(library) for library in _LIBRARIES}
+    versions = library_versions(*_LIBRARIES)
     figures: dict[str, str | float] = {**versions, "host": describe_hardware()}
     lines = [", ".join(f"{name} {number}" for name, number in versions.items()), str(figures["host"])]
     built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
@@ -41,13 +39,6 @@ def describe(subject: Subject) -> Finding:
         advice = advice if torch.version.cuda else "install a build of PyTorch with CUDA"
         return Finding(Status.SLOWER, [*lines, f"PyTorch cannot use the GPU, so runs take the CPU: {advice}"], figures)
     return Finding(Status.OK, lines, figures)
-
-
-def _version(library: str) -> str:
-    try:
-        return version(library)
-    except PackageNotFoundError:
-        return "not installed"
 
 
 def _driver() -> str | None:

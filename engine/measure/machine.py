@@ -2,7 +2,7 @@
 
 import os
 import platform
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import torch
@@ -17,7 +17,14 @@ def describe_hardware() -> str:
 
 
 def library_versions(*libraries: str) -> dict[str, str]:
-    return {"Python": platform.python_version()} | {library: version(library) for library in libraries}
+    return {"Python": platform.python_version()} | {library: _version(library) for library in libraries}
+
+
+def _version(library: str) -> str:
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return "not installed"
 
 
 def _processor() -> str:
