@@ -87,7 +87,7 @@ def biased_qwen2(device: torch.device) -> PreTrainedModel:
     config = AutoConfig.for_model("qwen2", vocab_size=512, num_hidden_layers=2, **sizes)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
+        model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         for name, weight in model.named_parameters():
             if weight.dim() > 1:
                 weight.normal_(std=config.hidden_size**-0.5)
