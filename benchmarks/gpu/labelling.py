@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.gpu.suite import Case

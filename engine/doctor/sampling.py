@@ -54,7 +54,7 @@ def _follow(tokens: list[int], logits: torch.Tensor, sampling: Sampling) -> bool
     """Whether each token was drawn about as often as transformers' filters would have it."""
     scores, unused = logits[None] / sampling.temperature, torch.LongTensor()
     for keep in (TopKLogitsWarper(sampling.top_k or _VOCABULARY), TopPLogitsWarper(sampling.top_p)):
-        scores = keep(unused, scores)  # type: ignore[arg-type]
+        scores = keep(unused, scores)
     expected, counts = scores[0].softmax(-1), torch.tensor(tokens).bincount(minlength=_VOCABULARY)
     deviation = (len(tokens) * expected * (1 - expected)).sqrt()
     return bool(((counts - len(tokens) * expected).abs() <= _DEVIATIONS * deviation + 0.5).all())
