@@ -58,7 +58,7 @@ def time_steps(shape: str, rows: int) -> list[dict[str, float]]:
         ends = draws.random(len(batch.reads)) < _END_CHANCE
         readings = [Reading(token) for token in np.where(ends, _END_TOKEN, _VOCABULARY - 1).tolist()]
         with watch.timing("deliver"):
-            scheduler.deliver(batch, readings)
+            scheduler.deliver(batch, readings, np.empty(0))
         batch = following
     return steps[_SETTLING_STEPS:]
 

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from prefixflow.engine.decoding.native import checked_native_picker
+from prefixflow.engine.decoding.sampler import Sampler
 from prefixflow.engine.decoding.settings import GREEDY, Sampling
 from prefixflow.engine.decoding.text import TextDecoder
 from prefixflow.engine.errors import EngineError, RequestError
@@ -102,13 +104,14 @@ class Engine:
         # Only kept if it can be needed, since the fused forward may have its own copy of the weights.
         self._plain = PlainRunner(model) if setup is None or self._rotary_switch else None
         capacity, max_tokens = (setup.capacity, setup.max_tokens) if setup else (0, 1)
+        depth = 2 if kind in _AHEAD_DEVICES or self.attention == "triton" else 1
         self._scheduler = Scheduler(
-            capacity, self._spans, share=share, max_tokens=max_tokens, max_reads=_STEP_READS[kind]
+            capacity, self._spans, share=share, max_tokens=max_tokens, max_reads=_STEP_READS[kind], depth=depth
         )
         if setup and share and prefixes:
             self._scheduler.prefixes = PrefixMover(setup.pool, prefixes)
-        runs_ahead = kind in _AHEAD_DEVICES or self.attention == "triton"
-        self._loop = StepLoop(self._scheduler, setup.runner, self._counts, runs_ahead=runs_ahead) if setup else None
+        sampler = Sampler(checked_native_picker()) if self.attention == "native" else Sampler()
+        self._loop = StepLoop(self._scheduler, setup.runner, sampler, self._counts) if setup else None
 
     @property
     def forward_tokens(self) -> int:

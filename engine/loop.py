@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from prefixflow.engine.budget import TokenBudget
-from prefixflow.engine.decoding.sampler import Readout
+from prefixflow.engine.decoding.sampler import Readout, Sampler
 from prefixflow.engine.errors import EngineError
 from prefixflow.engine.memory import is_out_of_memory
 from prefixflow.engine.request import Completion
@@ -24,9 +24,9 @@ class TokenCounts:
 
 
 class StepLoop:
-    def __init__(self, scheduler: Scheduler, runner: Runner, counts: TokenCounts, *, runs_ahead: bool) -> None:
-        self.runner = runner
-        self._scheduler, self._counts, self._runs_ahead = scheduler, counts, runs_ahead
+    def __init__(self, scheduler: Scheduler, runner: Runner, sampler: Sampler, counts: TokenCounts) -> None:
+        self.runner, self._sampler = runner, sampler
+        self._scheduler, self._counts = scheduler, counts
         self._budget = TokenBudget(scheduler.max_tokens)
         self._in_flight: tuple[Batch, Readout] | None = None
 
@@ -35,10 +35,10 @@ class StepLoop:
         if current is None:
             return []
         batch, readout = current
-        if self._runs_ahead:
+        if self._scheduler.depth > 1:
             # The next step is prepared and queued while this one runs, so the device never waits for the host.
             self._in_flight = self._launch(readout.picks if batch.reads else None)
-        return self._scheduler.deliver(batch, readout.wait())
+        return self._scheduler.deliver(batch, *readout.wait())
 
     def _launch(self, picks: Tensor | None = None) -> tuple[Batch, Readout] | None:
         self._scheduler.max_tokens = self._budget.tokens
@@ -46,14 +46,15 @@ class StepLoop:
             return None
         tokens = len(batch.step.tokens)
         try:
-            readout = Readout(self.runner(batch.step, picks), batch.reads)
+            readout = self._sampler.read(self.runner(batch.step, picks), batch.reads, batch.scored)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             self._discard(tokens)
             return None
         self._budget.succeed()
-        self._counts.decode += self._scheduler.commit(batch)
+        self._scheduler.commit(batch)
+        self._counts.decode += batch.decode_tokens
         self._counts.forward += tokens
         return batch, readout
 

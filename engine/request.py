@@ -1,6 +1,5 @@
 """What goes into the engine and what comes out."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -71,35 +70,35 @@ class Generation:
         self.completion = Completion(request.id, span=span)
         self._decoding = request.decoder.decode(request.prompt)
 
-    def start(self) -> Sequence[Feed]:
-        """The decoder's first feeds. If it fails at once, the failure comes with the first `advance`."""
+    def start(self) -> Feed:
+        """The decoder's first feed. If it fails at once, the failure comes with the first `advance`."""
         try:
             return next(self._decoding)
         except RequestError as error:
             self.completion.error = error
-            return ()
+            return Feed((), ())
 
-    def advance(self, readings: list[Reading]) -> Sequence[Feed]:
-        """The decoder's next feeds. None are left once the completion is final."""
+    def advance(self, readings: list[Reading]) -> Feed | None:
+        """The decoder's next feed, or None once the completion is final."""
         completion = self.completion
         if completion.error:
-            return ()
+            return None
         try:
             for reading in readings:
                 if reading.token < 0:
                     raise RequestError("non_finite_logits", _NOT_FINITE)
-            feeds = self._decoding.send(readings)
+            feed = self._decoding.send(readings)
         except StopIteration as end:
             answer: Answer = end.value
             completion.tokens, completion.finish_reason = answer.tokens, answer.finish_reason
             completion.label_logprobs, completion.rankings = answer.label_logprobs, answer.rankings
             completion.thought = answer.thought
-            return ()
+            return None
         except RequestError as error:
             completion.error = error
-            return ()
+            return None
         completion.decode_steps += 1
-        return feeds
+        return feed
 
 
 _NOT_FINITE = "the model's logits are not finite; if it ran in float16, try --dtype bfloat16 or float32"

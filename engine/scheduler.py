@@ -5,34 +5,53 @@ is preempted and nothing deadlocks. Work runs in order of admission, so a node i
 step as, the tokens below it.
 """
 
+from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from prefixflow.engine.decoding.decoder import Read, Reading
-from prefixflow.engine.lane import Lane, Member
+from prefixflow.engine.decoding.search import NO_MOVES, Floats
 from prefixflow.engine.request import Completion, Request
-from prefixflow.engine.running import Piece, Running
+from prefixflow.engine.running import Running
+from prefixflow.engine.searching import Searching, SearchWork
+from prefixflow.engine.seats import Seats
 from prefixflow.engine.slots import Extent
-from prefixflow.engine.step import Step, StepBuilder, joined
+from prefixflow.engine.step import Scored, Step, StepBuilder, joined, ranges
 from prefixflow.engine.tree import Bookmark, Node, PrefixTree, Tokens
+
+
+@dataclass(slots=True)
+class Work:
+    """The requests in a step, apart from searches under way. Only the last may run less than it has waiting."""
+
+    rows: list[Running] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    read_ends: list[int] = field(default_factory=list)
+    """For each row: its tokens, and where its reads end."""
+    reads: list[Read] = field(default_factory=list)
+    is_cut: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """A step, and whose work it is: first a token each of some rows of the lane, then the pieces."""
-
-    serial: int
     step: Step
-    reads: list[Read]
-    from_lane: list[Member]
-    pieces: list[Piece]
-    leaving: set[Running] = field(default_factory=set)
-    """The rows for which this is the last step in the lane."""
+    """Its logit rows are those of `work.reads`, and then those of the searches' moves."""
+    work: Work
+    searches: SearchWork | None
+    decode_tokens: int
+
+    @property
+    def reads(self) -> list[Read]:
+        return self.work.reads
+
+    @property
+    def scored(self) -> Scored | None:
+        return self.searches.scored if self.searches else None
 
 
 class Restoration(NamedTuple):
@@ -52,19 +71,23 @@ class Prefixes(Protocol):
 
 
 class Scheduler:
-    def __init__(self, capacity: int, spans: Iterator[int], *, share: bool, max_tokens: int, max_reads: int) -> None:
+    def __init__(
+        self, capacity: int, spans: Iterator[int], *, share: bool, max_tokens: int, max_reads: int, depth: int = 1
+    ) -> None:
+        self.depth = depth
+        """Steps in flight at once, 1 or 2. With 2, twice the rows run, and those that wait for the host take turns."""
         self.max_tokens = max_tokens
         """The token budget of a step."""
         self.max_reads = max_reads
-        """The most rows of logits in a step, and the most running requests."""
+        """The most rows of logits in a step."""
         self.tree = PrefixTree(capacity)
         self.prefixes: Prefixes | None = None
         self.waiting: deque[Request] = deque()
         self.running: dict[Running, None] = {}
-        self._lane = Lane()
-        self._queued: dict[Running, None] = {}
-        """The running requests that are not in the lane."""
-        self._serials = count()
+        self._seats = Seats(depth * max_reads)
+        self._searching = Searching(self._seats)
+        self._fed: dict[Running, None] = {}
+        """The running requests that are not searching. Those that are past their prompt come first."""
         self._spans = spans
         self._share = share
         # In depth-first order the next prompt shares most with the last one, so that path is kept for it.
@@ -88,76 +111,100 @@ class Scheduler:
 
         It may be called before the last step is delivered. Tokens that are not known yet then stand as `~index`.
         """
-        rows = min(len(self._lane.members), self.max_tokens)
+        moves = self._searching.choose(min(self.max_tokens, self.max_reads)) if self._searching else NO_MOVES
+        moved = int(moves.counts.sum())
         # Admission splits nodes, so all the work is chosen before any of it is laid out.
-        pieces = self._choose(self.max_tokens - rows, self.max_reads - rows)
-        steps = [self._lane.lay_out(rows)] if rows else []
-        steps += [_lay_out(pieces)] if pieces else []
+        work = self._choose(self.max_tokens - moved, self.max_reads - moved)
         self.is_stalled = bool(self.waiting) and not self.running
-        if not steps:
+        if not (work.rows or moved):
             return None
-        reads = self._lane.reads[:rows] + [read for piece in pieces for read in piece.reads]
-        return Batch(next(self._serials), joined(steps), reads, self._lane.members[:rows], pieces)
+        decoding = bisect(work.rows, False, key=lambda running: running.position < running.leaf.end)
+        steps = [self._lay_out_decodes(work, decoding)] if decoding else []
+        steps += [_lay_out_prefills(work, decoding)] if decoding < len(work.rows) else []
+        steps += [self._searching.lay_out(moves)] if moved else []
+        step = joined(steps)
+        starts = [
+            (running, search, end - 1)
+            for running, end in zip(work.rows[: len(work.rows) - work.is_cut], work.read_ends, strict=False)
+            if running.reads and (search := running.reads[-1].search)
+        ]
+        searches = None
+        if starts or moved:
+            searches = self._searching.work(moves, step.slots[len(step.slots) - moved :], starts, len(work.reads))
+        prefills = zip(work.rows[decoding:], work.counts[decoding:], strict=True)
+        prompt_tokens = sum(min(count, running.leaf.end - running.position) for running, count in prefills)
+        return Batch(step, work, searches, len(step.tokens) - prompt_tokens)
 
-    def commit(self, batch: Batch) -> int:
-        """Count a step that the device has taken. Returns its decode tokens."""
-        decode_tokens = len(batch.from_lane)
-        batch.leaving.update(self._lane.advance(len(batch.from_lane), batch.serial))
-        joining, index = [], len(batch.from_lane) - 1
-        for piece in batch.pieces:
-            decode_tokens += piece.owner.count(piece)
-            index += len(piece.reads)
-            if piece.is_promised:
-                joining.append((piece, index))
-                del self._queued[piece.owner]
-        self._lane.join(joining, batch.serial)
-        return decode_tokens
+    def commit(self, batch: Batch) -> None:
+        """The device has taken the step."""
+        work = batch.work
+        for running, end in zip(work.rows[: len(work.rows) - work.is_cut], work.read_ends, strict=False):
+            running.launch(end - 1)
+        if work.is_cut:
+            work.rows[-1].launch_part(work.counts[-1], len(work.reads) - [0, *work.read_ends][-2])
+        if batch.searches:
+            self._searching.commit(batch.searches)
+            for running in batch.searches.starting:
+                del self._fed[running]
 
-    def deliver(self, batch: Batch, readings: list[Reading]) -> list[Completion]:
-        """Hand a committed batch's readings to the decoders, and return the requests that ended."""
-        self._lane.fill(batch.serial, np.array([reading.token for reading in readings], np.int64))
-        ended = []
-        for member, reading in zip(batch.from_lane, readings, strict=False):
-            # A request that ended may still have had a token in this step.
-            if (running := member.running) not in self.running:
-                continue
-            if not (feeds := running.generation.advance([reading])):
+    def deliver(self, batch: Batch, readings: list[Reading], logprobs: Floats) -> list[Completion]:
+        """Hand a committed batch's readings to the decoders, and return the requests that ended.
+
+        `logprobs` are those of `batch.scored`.
+        """
+        work, ended, start = batch.work, [], 0
+        starting = set(batch.searches.starting) if batch.searches else ()
+        for running, end in zip(work.rows[: len(work.rows) - work.is_cut], work.read_ends, strict=False):
+            if running not in starting and running.receive(readings[start:end]):
                 ended.append(running)
-            elif running in batch.leaving:
-                running.queue(feeds)
-                self._queued[running] = None
-        offset = len(batch.from_lane)
-        for piece in batch.pieces:
-            start, offset = offset, offset + len(piece.reads)
-            if not piece.owner.receive(piece, readings[start:offset]):
-                ended.append(piece.owner)
-        if ended:
-            self._lane.drop(set(ended))
+            start = end
+        if work.is_cut:
+            work.rows[-1].receive_part(readings[start:])
+        if batch.searches:
+            found = self._searching.receive(batch.searches, logprobs)
+            ended += [running for running, labels in found if running.receive([labels])]
         return [self._retire(running) for running in ended]
 
-    def _choose(self, tokens_left: int, reads_left: int) -> list[Piece]:
-        """The pieces of the next step. The last is cut where a budget ends."""
-        chosen: list[Piece] = []
-        for running in self._in_order() if tokens_left and reads_left else ():
-            for piece in running.pieces:
-                tokens_left -= len(piece.tokens)
-                reads_left -= len(piece.reads)
-                if tokens_left <= 0 or reads_left <= 0:
-                    return [*chosen, running.cut(piece, len(piece.tokens) + min(tokens_left, reads_left))]
-                chosen.append(piece)
-        return chosen
+    def _choose(self, tokens_left: int, reads_left: int) -> Work:
+        """The last row is cut where a budget ends."""
+        work = Work()
+        rows, counts, reads, read_ends = work.rows, work.counts, work.reads, work.read_ends
+        for running in chain(self._fed, self._admitted()) if tokens_left and reads_left else ():
+            if not (count := len(running.tokens)):
+                continue
+            rows.append(running)
+            reads += running.reads
+            tokens_left -= count
+            if tokens_left > 0 and len(reads) < reads_left:
+                counts.append(count)
+                read_ends.append(len(reads))
+                continue
+            over = max(-tokens_left, len(reads) - reads_left)
+            del reads[len(reads) - min(over, len(running.reads)) :]
+            counts.append(count - over)
+            read_ends.append(len(reads))
+            work.is_cut = over > 0
+            break
+        return work
 
-    def _in_order(self) -> Iterator[Running]:
-        """The queued requests, then new ones for as long as the caller wants more and they fit."""
-        yield from self._queued
-        while self.waiting and len(self.running) < self.max_reads:
+    def _admitted(self) -> Iterator[Running]:
+        """New requests, for as long as the caller wants more and they fit."""
+        while self.waiting and len(self.running) < self._seats.count:
             if admitted := self._admit(self.waiting[0]):
                 if pin := self._pins.pop(self.waiting.popleft(), None):
                     pin.drop()
-                self.running[admitted] = self._queued[admitted] = None
+                self.running[admitted] = self._fed[admitted] = None
                 yield admitted
             elif self.running or self._held or not self._give_up_a_path():
                 return
+
+    def _lay_out_decodes(self, work: Work, rows: int) -> Step:
+        """The first `rows` rows, which are past their prompts."""
+        decoding, counts = work.rows[:rows], np.array(work.counts[:rows])
+        tokens = np.array([token for running in decoding for token in running.tokens][: counts.sum()])
+        seats, positions = np.array([[row.seat for row in decoding], [row.position for row in decoding]])
+        reads = np.diff(work.read_ends[:rows], prepend=0)
+        return self._seats.lay_out(seats, positions, counts, tokens, ranges(counts.cumsum() - reads, reads))
 
     def _give_up_a_path(self) -> bool:
         """Only follow-ups that have yet to start fill the pool. The last of them computes its prompt again."""
@@ -171,7 +218,7 @@ class Scheduler:
         # The last token always runs, because its logits are needed.
         splits, cached = self.tree.splits, self.tree.match(prompt[: -1 if self._share else 0])
         if self.tree.splits > splits:
-            self._lane.split_at(sum(cached.extents[-1]))
+            self._seats.split_at(sum(cached.extents[-1]))
         return cached
 
     def _admit(self, request: Request) -> Running | None:
@@ -189,7 +236,7 @@ class Scheduler:
             found.write(cached.extents)
         leaf = self.tree.grow(cached, prompt[cached.end :].copy(), room, next(self._spans))
         mark.move(self.tree.hold(leaf))
-        return Running(request, leaf)
+        return Running(request, leaf, self._seats.take(leaf))
 
     def _retire(self, running: Running) -> Completion:
         completion = running.finish()
@@ -197,9 +244,8 @@ class Scheduler:
             path = reversed(list(running.leaf.path()))
             self.prefixes.offer(running.request, [extent for node in path for extent in node.extents])
         del self.running[running]
-        self._queued.pop(running, None)
-        for branch in running.branches.values():
-            self.tree.slots.release(branch.extents)
+        self._fed.pop(running, None)
+        self._seats.release(running.seat)
         if running.request.hold:
             self._held[running.request.id] = running.leaf
         else:
@@ -207,19 +253,19 @@ class Scheduler:
         return completion
 
 
-def _lay_out(pieces: list[Piece]) -> Step:
-    builder = StepBuilder()
-    for piece in pieces:
-        if piece.position >= piece.node.start:
-            builder.add(piece.node, piece.position, piece.tokens)
-        else:
-            _add_across_splits(builder, piece)
-        builder.logit_rows += range(len(builder.tokens) - len(piece.reads), len(builder.tokens))
+def _lay_out_prefills(work: Work, first: int) -> Step:
+    builder, read = StepBuilder(), work.read_ends[first - 1] if first else 0
+    for running, count, end in zip(work.rows[first:], work.counts[first:], work.read_ends[first:], strict=True):
+        _add(builder, running.leaf, running.position, running.tokens[:count])
+        builder.logit_rows += range(len(builder.tokens) - (end - read), len(builder.tokens))
+        read = end
     return builder.build()
 
 
-def _add_across_splits(builder: StepBuilder, piece: Piece) -> None:
-    """Add a piece whose first tokens are in its node's ancestors, because a later prompt has split the node."""
-    for part in reversed(list(piece.node.path())):
-        if inside := piece.tokens[max(0, part.start - piece.position) : max(0, part.end - piece.position)]:
-            builder.add(part, max(piece.position, part.start), inside)
+def _add(builder: StepBuilder, node: Node, position: int, tokens: Sequence[int]) -> None:
+    """The first tokens are in the node's ancestors if a later prompt has split it."""
+    if (above := node.start - position) > 0 and node.parent:
+        _add(builder, node.parent, position, tokens[:above])
+        position, tokens = node.start, tokens[above:]
+    if tokens:
+        builder.add(node, position, tokens)

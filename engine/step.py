@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,10 @@ class Blocks:
     position: Indices
     """The position of the key in `slot`."""
 
+    @property
+    def columns(self) -> tuple[Indices, ...]:
+        return self.first_query, self.end_query, self.slot, self.length, self.position
+
 
 @dataclass(frozen=True, slots=True)
 class Step:
@@ -39,11 +44,25 @@ class Step:
     blocks: Blocks
 
 
+class Scored(NamedTuple):
+    """Tokens whose log-probabilities are wanted, each with its row of logits."""
+
+    rows: Indices
+    tokens: Indices
+
+
 def ranges(starts: Indices, lengths: Indices) -> Indices:
     """All of `range(start, start + length)`, one after another."""
     counted: Indices = (starts + lengths - lengths.cumsum()).repeat(lengths)
     counted += np.arange(len(counted))
     return counted
+
+
+def group_starts(groups: Indices) -> Indices:
+    """For each item, where its run of equal neighbors begins."""
+    starts = np.arange(len(groups))
+    starts[1:] *= groups[1:] != groups[:-1]
+    return np.maximum.accumulate(starts)
 
 
 def joined(steps: Sequence[Step]) -> Step:

@@ -55,7 +55,7 @@ class Node:
     start: int
     """The position of its first token."""
     length: int
-    """Tokens that it holds, or will once the queued work has run."""
+    """Prompt tokens that it holds, or will once the queued work has run."""
     extents: list[Extent]
     """Its slots. A leaf has more than `length`: the rest is room for the answer."""
     prompt: Tokens = field(default_factory=lambda: np.empty(0, np.int32))

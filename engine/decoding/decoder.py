@@ -6,13 +6,44 @@ returns its answer. It never touches a tensor, so the reads of all requests are 
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from prefixflow.engine.decoding.settings import GREEDY, Sampling
+from prefixflow.engine.decoding.trie import Search
 from prefixflow.engine.tree import Tokens
 
 _MULTIPLIER, _LOW_64_BITS = 6364136223846793005, 2**64 - 1
 """A full-period linear congruential generator. The sampler hashes each draw."""
+
+Masks = NDArray[np.int32]
+"""[rows, words]: a bit for each token that may be picked, lowest bit first. A token without a bit may not."""
+
+
+class Matcher(Protocol):
+    """One answer's place in a grammar."""
+
+    def forced(self) -> Sequence[int]:
+        """The tokens that must come next."""
+
+    def accept(self, tokens: Sequence[int]) -> None: ...
+
+    def is_finished(self) -> bool:
+        """Whether only an end token can follow. Raises `RequestError` once anything has failed, its mask included."""
+
+    def masks(self, matchers: Sequence[Self]) -> Masks:
+        """What may come next, for all the matchers of a step at once. An end token may once the answer is whole."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
+class History:
+    """The tokens that penalties count."""
+
+    prompt: Tokens
+    answer: Sequence[int]
+    """The decoder appends each pick to it, and then any tokens of its own."""
 
 
 @dataclass(slots=True)
@@ -23,25 +54,27 @@ class Read:
     """How to pick the next token."""
     draw: int = 0
     """The 64 bits that decide a sampled pick."""
-    prompt: Tokens | None = None
-    """The prompt's distinct tokens, for the repetition penalty."""
-    answer: Sequence[int] = ()
-    """The answer so far, for all penalties."""
-    allowed: bytes | None = None
-    """A bit for each token that may be picked, lowest bit first."""
-    scored: Sequence[int] = ()
-    """Tokens whose log-probabilities are wanted, as the model gives them."""
-    ahead: int = 0
-    """A promise: if the decoder goes on, it feeds just this pick and asks for `following()`, this many more times.
-
-    The engine can then run the next step before the host has seen the pick.
-    """
+    history: History | None = None
+    """Needed if `sampling` has penalties."""
+    matcher: Matcher | None = None
+    """Limits the pick. Its mask is made while the device runs the step."""
+    is_promised: bool = False
+    """The decoder will most likely go on `AS_PROMISED`, so the next step can run before the host has seen the pick."""
     top: int | None = None
     """Asks for the log-probabilities of the pick and of so many likeliest tokens, as the model gives them."""
+    given: int | None = None
+    """A token that stands in for the pick."""
+    scored: Sequence[int] = ()
+    """Tokens whose log-probabilities are wanted, as the model gives them."""
+    search: Search | None = None
+    """Asks for the labels that could be written from here on. It must be a decoder's last read."""
 
     def following(self) -> "Read":
+        """The same read, for the next token."""
+        if not self.sampling.temperature:
+            return self
         draw = (self.draw * _MULTIPLIER + 1) & _LOW_64_BITS
-        return Read(self.sampling, draw, self.prompt, self.answer, None, (), self.ahead and self.ahead - 1, self.top)
+        return Read(self.sampling, draw, self.history, self.matcher, self.is_promised, self.top)
 
 
 Ranking = Sequence[tuple[int, float]]
@@ -54,29 +87,23 @@ class Reading(NamedTuple):
     logprobs: Sequence[float] = ()
     """One for each scored token."""
     ranking: Ranking = ()
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Branch:
-    """A continuation that shares its parent's KV. A parent takes no more tokens once it has a branch."""
-
-    parent: "Branch | None"
-    """None is the trunk, which continues the prompt."""
-    room: int
-    """The most tokens that will be fed to it."""
+    """After a search it has labels, by their index, in place of tokens."""
 
 
 @dataclass(slots=True)
 class Feed:
-    """Tokens to append to the trunk or to a branch."""
+    """Tokens to append to the prompt and the earlier feeds. Only a decoder's first feed may have none."""
 
     tokens: Sequence[int]
     reads: Sequence[Read]
     """For the logits after each of the last tokens. A decoder's first feed may have one more, after the prompt."""
-    branch: Branch | None = None
 
 
-@dataclass(frozen=True, slots=True)
+AS_PROMISED = Feed((), ())
+"""After a promised read, it stands for the pick and that read's `following()`. Any other feed costs a wasted token."""
+
+
+@dataclass(slots=True)
 class Answer:
     tokens: list[int]
     """What the model wrote, its end token included."""
@@ -90,7 +117,7 @@ class Answer:
     """What came before `tokens`, its closing included."""
 
 
-Decoding = Generator[Sequence[Feed], list[Reading], Answer]
+Decoding = Generator[Feed, list[Reading], Answer]
 """Yields at least once. Each time it is sent a reading for every read, in order. It may raise `RequestError`."""
 
 
@@ -101,6 +128,6 @@ class Decoder(Protocol):
 
     @property
     def room(self) -> int:
-        """The most tokens that it will feed, over all branches."""
+        """The most tokens that it will feed or search through."""
 
     def decode(self, prompt: Tokens) -> Decoding: ...

@@ -1,175 +1,123 @@
 """Serves a step's reads from its logits, on the device, with one transfer to the host."""
 
-from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from prefixflow.engine.decoding.choices import CHOICE, GREEDY_CHOICE, Choices, Picker
 from prefixflow.engine.decoding.decoder import Read, Reading
+from prefixflow.engine.decoding.penalties import HistoryTable
+from prefixflow.engine.decoding.picking import pick
+from prefixflow.engine.decoding.search import Floats
 from prefixflow.engine.decoding.settings import GREEDY
+from prefixflow.engine.step import Scored
 from prefixflow.engine.transfer import Download, upload
 
-_GROUP = 256
-_LOW_32_BITS = 0xFFFFFFFF
+_TINY = 1e-20
+"""Settings are kept from this to its inverse, within which float32 neither overflows nor rounds them to 0."""
+_NO_MASKS = np.empty((0, 0), np.int32)
+_NOTHING = Scored(np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 class Readout:
-    """A step's readings on their way to the host. Making one queues the work, and only `wait` blocks."""
+    """A step's readings on their way to the host. Only `wait` blocks."""
 
-    def __init__(self, logits: Tensor, reads: Sequence[Read]) -> None:
-        """`logits` [reads, vocabulary] may be overwritten."""
-        self._reads = reads
-        logits = logits.float()
-        logprobs = _score(logits, reads)
-        ranked = [row for row, read in enumerate(reads) if read.top is not None]
-        self._top = min(logits.shape[1], max((reads[row].top or 0 for row in ranked), default=0))
-        if ranked:
-            rows = upload(ranked, logits.device, torch.int64)
-            unfiltered = logits[rows].log_softmax(-1)
-        self.picks = _pick(logits, reads) if reads else logits.new_empty(0, dtype=torch.int64)
+    def __init__(self, reads: Sequence[Read], picks: Tensor, logprobs: Tensor, rankings: Tensor) -> None:
+        self.picks = picks
         """The next tokens [reads], still on the device."""
-        rankings = [_rank(unfiltered, self.picks[rows], self._top)] if ranked else []
-        # float64 holds token ids exactly, so all go to the host together.
-        self._download = Download(torch.cat([self.picks.double(), logprobs.double(), *rankings]))
+        self._reads, self._scores, self._ranking_shape = reads, len(logprobs), rankings.shape
+        self._download = Download(torch.cat([picks.int(), logprobs.view(torch.int32), rankings.flatten()]))
 
-    def wait(self) -> list[Reading]:
-        values, offset = self._download.wait(), len(self._reads)
-        if len(values) == offset:
-            return [Reading(int(token)) for token in values]
-        readings, ranks = [], offset + sum(len(read.scored) for read in self._reads)
-        for token, read in zip(values, self._reads, strict=False):
-            ranking = []
-            if read.top is not None:
-                places = range(ranks, ranks + 2 * (1 + min(read.top, self._top)), 2)
-                ranking, ranks = [(int(values[at]), values[at + 1]) for at in places], ranks + 2 * (1 + self._top)
-            readings.append(Reading(int(token), values[offset : offset + len(read.scored)], ranking))
-            offset += len(read.scored)
-        return readings
+    def wait(self) -> tuple[list[Reading], Floats]:
+        """A reading for each read, and the log-probabilities of the tokens that were scored beside them."""
+        picks, scores, rankings = np.split(
+            np.asarray(self._download.wait(), np.int32), [*accumulate((len(self._reads), self._scores))]
+        )
+        readings, logprobs = list(map(Reading, picks.tolist())), scores.view(np.float32).astype(np.float64)
+        tokens, values = rankings.reshape(self._ranking_shape)
+        ranked = zip(tokens.tolist(), values.view(np.float32).tolist(), strict=True)
+        for row, read in enumerate(self._reads):
+            if read.top is not None or read.scored:
+                ranking = [] if read.top is None else list(zip(*next(ranked), strict=True))[: 1 + read.top]
+                own, logprobs = np.split(logprobs, [len(read.scored)])
+                readings[row] = Reading(readings[row].token, own.tolist(), ranking)
+        return readings, logprobs
+
+
+class Sampler:
+    def __init__(self, picker: Picker = pick) -> None:
+        self._pick, self._histories = picker, HistoryTable()
+
+    def read(self, logits: Tensor, reads: Sequence[Read], scored: Scored | None = None) -> Readout:
+        """Queue the work. `logits` [rows, vocabulary] may be overwritten, and the reads are for its first rows."""
+        logits, device = logits.float(), logits.device
+        if not len(logits):
+            none = logits.new_empty(0)
+            return Readout(reads, none.long(), none, none.int().view(2, 0, 0))
+        scored = _with_own(scored or _NOTHING, reads)
+        table = _table(reads, *logits.shape)
+        table["is_scored"][scored.rows] = 1
+        rows, tokens = upload(np.stack(scored), device)
+        scores = logits[rows, tokens]
+        ranked = [row for row, read in enumerate(reads) if read.top is not None]
+        unfiltered = logits[upload(ranked, device)].log_softmax(-1) if ranked else None
+
+        penalized = {row: read.history for row, read in enumerate(reads) if read.history}
+        counted = self._histories.catch_up(list(penalized.values()), logits)
+        table["history"][list(penalized)] = [own.row for own in counted]
+        # The device is running the step by now, so it need not wait for the masks.
+        matched = {row: read.matcher for row, read in enumerate(reads) if read.matcher is not None}
+        matchers = list(matched.values())
+        table["mask"][list(matched)] = range(len(matched))
+        masks = matchers[0].masks(matchers) if matchers else _NO_MASKS
+        picks, normalizers = self._pick(logits, Choices(table, self._histories.counts, masks))
+
+        picks = picks[: len(reads)]
+        rankings = picks.new_empty(2, 0, 0, dtype=torch.int32)
+        if unfiltered is not None:
+            rankings = _rank(unfiltered, picks, ranked, [reads[row] for row in ranked])
+        readout = Readout(reads, picks, scores - normalizers[rows], rankings)
+        if counted:  # Last, since a step that runs out of memory is read again.
+            self._histories.count_picks(counted, picks[upload(list(penalized), device)])
+        return readout
 
 
 def read_logits(logits: Tensor, reads: Sequence[Read]) -> list[Reading]:
-    return Readout(logits, reads).wait()
+    """For reads that have no step before them."""
+    return Sampler().read(logits, reads).wait()[0]
 
 
-def _score(logits: Tensor, reads: Sequence[Read]) -> Tensor:
-    """The log-probabilities of all scored tokens, flat."""
-    pairs = [(row, token) for row, read in enumerate(reads) for token in read.scored]
-    if not pairs:
-        return logits.new_empty(0)
-    rows, tokens = upload(pairs, logits.device, torch.int64).T
-    return logits[rows, tokens] - logits.logsumexp(-1)[rows]
+def _with_own(scored: Scored, reads: Sequence[Read]) -> Scored:
+    """The reads' own scored tokens, and then the others."""
+    own = [(np.full(len(read.scored), row), read.scored) for row, read in enumerate(reads) if read.scored]
+    return Scored(*map(np.concatenate, zip(*own, scored, strict=True))) if own else scored
 
 
-def _rank(logprobs: Tensor, picks: Tensor, top: int) -> Tensor:
-    """Pairs of a token and its log-probability, flat: for each row its pick, and then its `top` likeliest."""
-    tokens = torch.cat([picks[:, None].clamp(min=0), logprobs.topk(top).indices], dim=1)
-    return torch.stack([tokens.double(), logprobs.gather(1, tokens).double()], dim=2).flatten()
+def _table(reads: Sequence[Read], rows: int, vocabulary: int) -> np.ndarray[tuple[int, ...], np.dtype[np.void]]:
+    table = GREEDY_CHOICE.repeat(rows)
+    if special := {row: read for row, read in enumerate(reads) if read.sampling is not GREEDY}:
+        table[list(special)] = np.array([_choice(read, vocabulary) for read in special.values()], CHOICE)
+    return table
 
 
-def _pick(logits: Tensor, reads: Sequence[Read]) -> Tensor:
-    """The next token [reads], or -1 where the logits are not finite."""
-    special = [(row, read) for row, read in enumerate(reads) if read.sampling is not GREEDY]
-    _penalize(logits, [(row, read) for row, read in special if read.sampling.penalizes])
-    _restrict(logits, {row: read.allowed for row, read in enumerate(reads) if read.allowed})
-    best, tokens = _best(logits)
-    if sampled := [row for row, read in special if read.sampling.temperature]:
-        rows = upload(sampled, logits.device, torch.int64)
-        sampled_reads = [reads[row] for row in sampled]
-        tokens[rows] = _draw(_filter(logits[rows] - best[rows, None], sampled_reads), sampled_reads)
-    return tokens.where(best.isfinite(), -1)
+def _choice(read: Read, vocabulary: int) -> tuple[float, ...]:
+    own = read.sampling
+    filters = own.temperature and _bounded(own.temperature), _bounded(own.top_p), own.min_p
+    penalties = _bounded(own.repetition_penalty), own.presence_penalty, own.frequency_penalty
+    return *filters, *penalties, own.top_k if own.top_k < vocabulary else 0, -1, -1, 0, read.draw
 
 
-def _best(logits: Tensor) -> tuple[Tensor, Tensor]:
-    if not logits.is_cpu:
-        return logits.max(-1)
-    tokens = torch.tensor([row.argmax() for row in logits.numpy()])  # numpy's is vectorized, and torch's is not.
-    return logits.gather(1, tokens[:, None])[:, 0], tokens
+def _bounded(setting: float) -> float:
+    return min(max(setting, _TINY), 1 / _TINY)
 
 
-def _restrict(logits: Tensor, allowed: dict[int, bytes]) -> None:
-    """An output layer may be wider than the tokenizer; a token without a bit is not allowed."""
-    if not allowed:
-        return
-    vocabulary = logits.shape[1]
-    width = -(-vocabulary // 8)
-    packed = bytearray().join(bits[:width].ljust(width, b"\0") for bits in allowed.values())
-    bits = upload(np.frombuffer(packed, np.uint8), logits.device, torch.uint8).view(len(allowed), width, 1)
-    is_set = (bits >> torch.arange(8, dtype=torch.uint8, device=logits.device)) & 1
-    rows = upload(list(allowed), logits.device, torch.int64)
-    logits[rows] = logits[rows].masked_fill_(is_set.flatten(1)[:, :vocabulary] == 0, -torch.inf)
-
-
-def _penalize(logits: Tensor, reads: list[tuple[int, Read]]) -> None:
-    if not reads:
-        return
-    places, amounts = [], []
-    for row, read in reads:
-        sampling, counts = read.sampling, Counter(read.answer)
-        tokens = np.fromiter(counts, np.int64)
-        deductions = sampling.presence_penalty + sampling.frequency_penalty * np.fromiter(counts.values(), float)
-        if read.prompt is not None:
-            tokens = np.concatenate([tokens, np.setdiff1d(read.prompt, tokens, assume_unique=True)])
-            deductions = np.pad(deductions, (0, len(tokens) - len(deductions)))
-        places.append(np.stack([np.full_like(tokens, row), tokens]))
-        amounts.append(np.stack([np.full_like(deductions, sampling.repetition_penalty), deductions]))
-    rows, columns = upload(np.concatenate(places, axis=1), logits.device, torch.int64)
-    factor, deduction = upload(np.concatenate(amounts, axis=1), logits.device, torch.float32)
-    seen = logits[rows, columns]
-    logits[rows, columns] = torch.where(seen > 0, seen / factor, seen * factor) - deduction
-
-
-def _filter(logits: Tensor, reads: Sequence[Read]) -> Tensor:
-    """Apply temperature, top-k, top-p and min-p to `logits` [rows, vocabulary], whose best is 0 in each row."""
-    settings = [read.sampling for read in reads]
-    vocabulary = logits.shape[1]
-    table = [(max(s.temperature, 1e-20), min(s.top_k or vocabulary, vocabulary), s.top_p, s.min_p) for s in settings]
-    temperature, top_k, top_p, min_p = upload(table, logits.device, torch.float32).T[:, :, None]
-    logits = logits / temperature
-    floor = min_p.log()
-    if any(s.top_k or s.top_p < 1 for s in settings):
-        ranked = _descending(logits, max(row[1] for row in table))
-        kth = ranked.gather(1, top_k.long() - 1)
-        # Summed over all the logits: how many ties with the k-th are in `ranked` depends on the other rows.
-        total = logits.masked_fill(logits < kth, -torch.inf).logsumexp(-1, keepdim=True)
-        probabilities = (ranked - total).exp()
-        beyond = (probabilities.cumsum(-1) - probabilities >= top_p) & (top_p < 1)
-        floor = floor.maximum(kth).maximum(ranked.masked_fill(beyond, 0).amin(-1, keepdim=True))
-    return logits.masked_fill(logits < floor, -torch.inf)
-
-
-def _descending(logits: Tensor, count: int) -> Tensor:
-    if logits.is_cpu:  # numpy's vectorized sort is many times faster than torch's on a CPU.
-        return torch.from_numpy(-np.sort(-logits.numpy())[:, :count])
-    return logits.topk(count).values
-
-
-def _draw(logits: Tensor, reads: Sequence[Read]) -> Tensor:
-    """Sample by the Gumbel-max trick: first a group of tokens, then a token in it, so that little noise is needed.
-
-    Unlike a search in the cumulative distribution, this gives the same token when rounding moves the logits a little,
-    unless the two best candidates are that close.
-    """
-    groups = pad(logits, (0, -logits.shape[1] % _GROUP), value=-torch.inf).unflatten(1, (-1, _GROUP))
-    keys = upload([(read.draw >> 32, read.draw & _LOW_32_BITS) for read in reads], logits.device, torch.int64)
-    noise = _gumbel(keys, _GROUP + groups.shape[1])
-    group = (groups.logsumexp(-1) + noise[:, _GROUP:]).argmax(-1)
-    members = groups[torch.arange(len(groups), device=logits.device), group]
-    tokens: Tensor = group * _GROUP + (members + noise[:, :_GROUP]).argmax(-1)
-    return tokens
-
-
-def _gumbel(keys: Tensor, count: int) -> Tensor:
-    """Gumbel noise [rows, count] as a hash of `keys` [rows, 2]: the same on every device and in every batch."""
-    bits = _mix(_mix(keys[:, :1] ^ _mix(torch.arange(count, device=keys.device))) ^ keys[:, 1:])
-    uniform = (bits.double() + 0.5) / 2**32
-    return uniform.log().neg().log().neg().float()
-
-
-def _mix(bits: Tensor) -> Tensor:
-    """A 32-bit xorshift-multiply hash. The multiplier is below 2^31, so that no product overflows."""
-    for _ in range(2):
-        bits = ((bits ^ (bits >> 16)) * 0x45D9F3B) & _LOW_32_BITS
-    return bits ^ (bits >> 16)
+def _rank(logprobs: Tensor, picks: Tensor, rows: list[int], reads: Sequence[Read]) -> Tensor:
+    """[2, rows, 1 + top], int32: each row's pick and its likeliest tokens, and the bits of their log-probabilities."""
+    places, given = upload([rows, [-1 if read.given is None else read.given for read in reads]], picks.device)
+    top = min(logprobs.shape[1], max(read.top or 0 for read in reads))
+    first = given.where(given >= 0, picks[places].clamp(min=0))
+    tokens = torch.cat([first[:, None], logprobs.topk(top).indices], dim=1)
+    return torch.stack([tokens.int(), logprobs.gather(1, tokens).view(torch.int32)])

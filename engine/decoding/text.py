@@ -4,21 +4,20 @@ import hashlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from prefixflow.engine.decoding.decoder import Answer, Decoding, Feed, Ranking, Read
-from prefixflow.engine.decoding.settings import Sampling
+from prefixflow.engine.decoding.decoder import AS_PROMISED, Answer, Decoding, Feed, History, Matcher, Ranking, Read
+from prefixflow.engine.decoding.settings import GREEDY, Sampling
 from prefixflow.engine.tree import Tokens
 
 
-def first_pick(sampling: Sampling, prompt: Tokens, answer: Sequence[int], ahead: int = 0) -> Read:
-    """The read for the first token of `answer`, which the caller extends as it goes."""
-    if not sampling.temperature and not sampling.penalizes:
-        return Read(ahead=ahead, top=sampling.logprobs)
-    draw = int.from_bytes(hashlib.sha256(f"{sampling.seed}:".encode() + prompt.tobytes()).digest()[:8])
-    seen = np.unique(prompt) if sampling.repetition_penalty != 1 else None
-    # Penalties need each pick on the host before the next.
-    return Read(sampling, draw, seen, answer, ahead=0 if sampling.penalizes else ahead, top=sampling.logprobs)
+def first_pick(sampling: Sampling, prompt: Tokens, answer: Sequence[int], matcher: Matcher | None = None) -> Read:
+    """The read for the first token of `answer`, which the caller extends as it goes. Without a matcher it promises."""
+    read = Read(GREEDY, 0, None, matcher, matcher is None, sampling.logprobs)
+    if sampling.temperature:
+        read.sampling = sampling
+        read.draw = int.from_bytes(hashlib.sha256(f"{sampling.seed}:".encode() + prompt.tobytes()).digest()[:8])
+    if sampling.penalizes:
+        read.sampling, read.history = sampling, History(prompt, answer)
+    return read
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,14 +36,15 @@ class TextDecoder:
         return self.max_tokens - 1  # The last token is never fed back.
 
     def decode(self, prompt: Tokens) -> Decoding:
-        answer, rankings = list[int](), list[Ranking]()
-        read = first_pick(self.sampling, prompt, answer, ahead=self.room)
+        answer: list[int] = []
+        rankings: list[Ranking] = []
+        feed = Feed((), (first_pick(self.sampling, prompt, answer),))
         for _ in range(self.max_tokens):
-            (reading,) = yield (Feed(answer[-1:], (read,)),)
-            answer.append(reading.token)
-            if reading.ranking:
-                rankings.append(reading.ranking)
-            if reading.token in self.end_tokens or (self.should_stop and self.should_stop(answer)):
+            ((token, _logprobs, ranking),) = yield feed
+            answer.append(token)
+            if ranking:
+                rankings.append(ranking)
+            if token in self.end_tokens or (self.should_stop and self.should_stop(answer)):
                 return Answer(answer, "stop", rankings=rankings)
-            read = read.following()
+            feed = AS_PROMISED
         return Answer(answer, "length", rankings=rankings)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from prefixflow.engine.decoding.decoder import Answer, Decoder, Decoding, Feed, Reading
+from prefixflow.engine.decoding.decoder import AS_PROMISED, Answer, Decoder, Decoding, Feed, Reading
 from prefixflow.engine.decoding.settings import Sampling
 from prefixflow.engine.decoding.text import first_pick
 from prefixflow.engine.tree import Tokens
@@ -41,31 +41,27 @@ class ThinkingDecoder:
         answer = yield from _behind(thought[fed:], self.answer.decode(np.append(prompt, np.array(thought, np.int32))))
         return replace(answer, thought=thought)
 
-    def _think(self, prompt: Tokens) -> Generator[Sequence[Feed], list[Reading], tuple[list[int], int]]:
+    def _think(self, prompt: Tokens) -> Generator[Feed, list[Reading], tuple[list[int], int]]:
         """The thought with its closing, and how many of its tokens have been fed."""
         thought: list[int] = []
-        # Any pick may be the last, and the request then goes on in another way, so nothing is promised ahead.
-        read = first_pick(self.sampling, prompt, thought)
+        feed = Feed((), (first_pick(self.sampling, prompt, thought),))
         for fed in range(self.sampling.max_tokens):
-            (reading,) = yield (Feed(thought[-1:], (read,)),)
+            (reading,) = yield feed
             thought.append(reading.token)
             closing = 0 if reading.token in self.end_tokens else self.find_closing(thought)
             if closing is not None:
                 return [*thought[:-1], *self.closings[closing]], fed
-            read = read.following()
+            feed = AS_PROMISED
         return [*thought, *self.closings[0]], len(thought) - 1
 
 
 def _behind(tokens: Sequence[int], decoding: Decoding) -> Decoding:
     """A decoding whose prompt ends in `tokens`, which are yet to be fed."""
-    feeds = next(decoding)
-    if feeds and feeds[0].branch is None:
-        feeds = [Feed([*tokens, *feeds[0].tokens], feeds[0].reads), *feeds[1:]]
-    elif feeds:
-        feeds = [Feed(tokens, ()), *feeds]
+    first = next(decoding)
     try:
+        feed = decoding.send((yield Feed([*tokens, *first.tokens], first.reads)) if first.reads else [])
         while True:
-            feeds = decoding.send((yield feeds) if feeds else [])
+            feed = decoding.send((yield feed))
     except StopIteration as end:
         answer: Answer = end.value
         return answer

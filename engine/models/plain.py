@@ -2,18 +2,23 @@
 
 import copy
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from prefixflow.engine.decoding.decoder import Branch
-from prefixflow.engine.decoding.sampler import read_logits
+from prefixflow.engine.decoding.decoder import AS_PROMISED, Feed, Reading
+from prefixflow.engine.decoding.sampler import Sampler
+from prefixflow.engine.decoding.search import Searches
+from prefixflow.engine.decoding.trie import Search
 from prefixflow.engine.models.config import has_dynamic_rotary, rotary_switch
 from prefixflow.engine.models.head import float32_head
 from prefixflow.engine.request import Completion, Generation, Request
+from prefixflow.engine.step import Scored
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -28,7 +33,7 @@ class _Sequence:
 
 class PlainRunner:
     def __init__(self, model: PreTrainedModel) -> None:
-        self._model = model
+        self._model, self._sampler = model, Sampler()
         self._switch = rotary_switch(model.config) or 0
         self._dynamic = has_dynamic_rotary(model.config)
         self._parameters = inspect.signature(model.forward).parameters
@@ -44,24 +49,47 @@ class PlainRunner:
     def _decode(self, request: Request, span: int) -> Completion:
         generation = Generation(request, span)
         completion = generation.completion
-        trunk = _Sequence(request.prompt.tolist())
-        sequences: dict[Branch | None, _Sequence] = {None: trunk}
-        feeds = generation.start()
-        after_prompt, completion.computed_tokens = self._catch_up(trunk)
+        sequence, feed = _Sequence(request.prompt.tolist()), generation.start()
+        after_prompt, completion.computed_tokens = self._catch_up(sequence)
         while True:
+            logits = [after_prompt, *self._append(sequence, feed.tokens, completion)]
             readings = []
-            for feed in feeds:
-                sequence, logits = _sequence_of(feed.branch, sequences), [after_prompt]
-                # One at a time: recurrent caches take no more once they hold a state.
-                for token in feed.tokens:
-                    sequence.tokens.append(token)
-                    row, count = self._catch_up(sequence)
-                    logits.append(row)
-                    completion.decode_tokens += count
-                if feed.reads:
-                    readings += read_logits(torch.stack(logits[-len(feed.reads) :]), feed.reads)
-            if not (feeds := generation.advance(readings)):
+            if feed.reads and (search := feed.reads[-1].search):
+                readings = [self._search(search, sequence, logits[-1], completion)]
+            elif feed.reads:
+                readings, _ = self._sampler.read(torch.stack(logits[-len(feed.reads) :]), feed.reads).wait()
+            if (following := generation.advance(readings)) is None:
                 return completion
+            is_promised = following is AS_PROMISED
+            feed = Feed([readings[-1].token], [feed.reads[-1].following()]) if is_promised else following
+
+    def _search(self, search: Search, prompt: _Sequence, after_prompt: Tensor, completion: Completion) -> Reading:
+        """Each move goes on from a copy of its origin's sequence."""
+        searches, sequences = Searches(1), {-1: prompt}
+        ways, logits, names = searches.ways(searches.start([0], [search]), np.ones(1, np.int64)), [after_prompt], [-1]
+        while True:
+            _, logprobs = self._sampler.read(torch.stack(logits), (), Scored(ways.queries, ways.tokens)).wait()
+            if ended := searches.receive(ways, logprobs, np.array(names)):
+                return ended[0]
+            moves = searches.choose(search.trie.size, np.array([search.trie.size]))
+            runs, logits, names = np.split(searches.tokens(moves)[0], moves.counts.cumsum()[:-1]), [], []
+            for origin, tokens in zip(moves.paths.origins.tolist(), runs, strict=True):
+                names.append(len(sequences))
+                sequences[names[-1]] = sequence = copy.deepcopy(sequences[origin])
+                logits += self._append(sequence, tokens.tolist(), completion)
+            searches.commit(moves)
+            ways = searches.ways(moves.paths, moves.counts)
+            completion.decode_steps += 1
+
+    def _append(self, sequence: _Sequence, tokens: Sequence[int], completion: Completion) -> list[Tensor]:
+        """The logits after each token. They run one at a time: recurrent caches take no more once they hold a state."""
+        logits = []
+        for token in tokens:
+            sequence.tokens.append(token)
+            row, count = self._catch_up(sequence)
+            logits.append(row)
+            completion.decode_tokens += count
+        return logits
 
     def _catch_up(self, sequence: _Sequence) -> tuple[Tensor, int]:
         """Run the tokens that the cache lacks. Returns the last one's logits, and how many ran."""
@@ -78,10 +106,3 @@ class PlainRunner:
     def _outdates_keys(self, sequence: _Sequence) -> bool:
         """Whether the sequence has just outgrown its keys' frequencies. Dynamic scaling keeps its keys regardless."""
         return not self._dynamic and sequence.cached <= self._switch < len(sequence.tokens)
-
-
-def _sequence_of(branch: Branch | None, sequences: dict[Branch | None, _Sequence]) -> _Sequence:
-    """A branch's sequence. A new one starts as a copy of its parent's."""
-    if branch is not None and branch not in sequences:
-        sequences[branch] = copy.deepcopy(_sequence_of(branch.parent, sequences))
-    return sequences[branch]

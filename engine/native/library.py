@@ -24,6 +24,7 @@ _ARGUMENTS = {
     "normalize": "pppnnn",
     "rotate_and_store": "pnnnnpppppppnnn",
     "attend": "pn",
+    "pick": "pn",
 }
 """For each function: `p` is a pointer and `n` a number."""
 
@@ -51,7 +52,7 @@ def build(compiler: str) -> Path:
     if not path.exists():
         with _scratch_in(path.parent) as scratch:
             built = Path(scratch, path.name)
-            _run([*command, "-shared", "-fPIC", "-o", str(built), *map(str, _SOURCES.glob("*.c"))])
+            _run([*command, "-shared", "-fPIC", "-o", str(built), *map(str, _SOURCES.glob("*.c")), "-lm"])
             with built.open("rb") as file:
                 os.fsync(file.fileno())  # Or a power cut could leave half a library under the final name.
             built.replace(path)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
-from prefixflow.engine.decoding.decoder import Read
-from prefixflow.engine.decoding.sampler import Readout
+from prefixflow.engine.decoding.decoder import History, Read
+from prefixflow.engine.decoding.sampler import Sampler
 from prefixflow.engine.decoding.settings import Sampling
 from prefixflow.engine.memory import free_bytes
 from prefixflow.engine.runners.eager import Runner
@@ -53,5 +54,7 @@ def _working_bytes(device: torch.device, runner: Runner, tokens: int, reads: int
     step = largest_step(tokens, reads)
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
-    Readout(runner(step), [Read(Sampling(temperature=1, top_p=0.5))] * len(step.logit_rows)).wait()
+    sampling = Sampling(temperature=1, top_p=0.5, repetition_penalty=2)
+    costliest = [Read(sampling, history=History(np.zeros(1, np.int32), ())) for _ in step.logit_rows]
+    Sampler().read(runner(step), costliest).wait()
     return torch.cuda.max_memory_allocated(device) - before

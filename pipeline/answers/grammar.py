@@ -3,11 +3,13 @@
 import copy
 import json
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from itertools import count
+from typing import Any, Self
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
-from prefixflow.engine.decoding.constrained import Matcher
+from prefixflow.engine.decoding.decoder import Masks, Matcher
 from prefixflow.engine.errors import RequestError
 from prefixflow.pipeline.answers.schema import JsonSchema, Schema, subschemas
 from prefixflow.pipeline.errors import JobError
@@ -27,7 +29,7 @@ def check_schema(schema: Any) -> None:
 class Grammars:
     def __init__(self, tokenizer: ModelTokenizer, end_tokens: Collection[int]) -> None:
         """Raises `JobError` if the bytes of the tokenizer's tokens cannot be known."""
-        self._source = tokenizer
+        self._source, self._threads = tokenizer, LLExecutor()
         try:
             self._tokenizer = LLTokenizer(_definition(tokenizer), eos_token=sorted(end_tokens) or None)
         except ValueError as error:
@@ -44,33 +46,34 @@ class Grammars:
     def compile(self, schema: JsonSchema) -> Callable[[], Matcher]:
         """Compiles once. Each matcher is a copy, and shares what the others have worked out."""
         start = LLMatcher(self._tokenizer, _grammar(schema), log_level=0)
-        return lambda: SchemaMatcher(start.deep_copy())
+        return lambda: SchemaMatcher(start.deep_copy(), self)
+
+    def masks(self, matchers: Sequence[LLMatcher]) -> Masks:
+        masks = allocate_token_bitmask(len(matchers), self._tokenizer.vocab_size)
+        fill_next_token_bitmask_par(self._threads, list(zip(matchers, count())), masks)
+        return masks
 
 
 class SchemaMatcher:
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, grammars: Grammars) -> None:
+        self._matcher, self._grammars = matcher, grammars
 
     def forced(self) -> Sequence[int]:
         return self._matcher.compute_ff_tokens()
 
-    def allowed(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
-        self._check()
-        return mask
-
     def accept(self, tokens: Sequence[int]) -> None:
-        if tokens:
-            self._matcher.consume_tokens(list(tokens))
+        self._matcher.consume_tokens(list(tokens))
 
     def is_finished(self) -> bool:
-        self._check()
-        return self._matcher.is_stopped()
-
-    def _check(self) -> None:
+        if not self._matcher.is_stopped():
+            return False
         # A matcher that has failed raises nothing, and looks like one that has finished.
         if self._matcher.is_error():
             raise RequestError("grammar_error", f"the grammar failed: {self._matcher.get_error().splitlines()[0]}")
+        return True
+
+    def masks(self, matchers: Sequence[Self]) -> Masks:
+        return self._grammars.masks([each._matcher for each in matchers])
 
 
 def _definition(tokenizer: ModelTokenizer) -> str:

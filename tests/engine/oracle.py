@@ -13,7 +13,7 @@ from prefixflow.engine import Completion, Engine, Request
 from prefixflow.engine.decoding.decoder import Answer, Feed, Read
 from prefixflow.engine.kv import slot_bytes
 from prefixflow.engine.models.stock import StockModel
-from tests.engine.workloads import RandomSearch, random_prompts
+from tests.engine.workloads import RandomFeeds, random_prompts
 
 TOLERANCE = 1e-4
 
@@ -29,7 +29,7 @@ class Recorder:
     def decode(self, prompt):
         answer = []
         for _ in range(self.max_tokens):
-            (reading,) = yield [Feed(answer[-1:], [self._read])]
+            (reading,) = yield Feed(answer[-1:], [self._read])
             answer.append(reading.token)
             self.logprobs.append(reading.logprobs)
         return Answer(answer, "length")
@@ -102,13 +102,13 @@ def _counting_replays(run, counts: list[int]):
     return counted
 
 
-def assert_branches_match_transformers(engine: Engine, model, seed: int, tolerance: float = TOLERANCE) -> None:
-    """Run decoders that fork and force tokens at random, and compare each row of logits that they read."""
+def assert_feeds_match_transformers(engine: Engine, model, seed: int, tolerance: float = TOLERANCE) -> None:
+    """Run decoders that force tokens and break promises at random, and compare each row of logits that they read."""
     rng, vocabulary = random.Random(seed), model.config.vocab_size
     prompts = random_prompts(rng, 5, vocabulary=vocabulary, longest_run=10)
-    searches = [RandomSearch(rng, vocabulary=vocabulary, read=Read(scored=range(vocabulary))) for _ in prompts]
-    drain(engine, (Request(id, np.int32(prompt), searches[id]) for id, prompt in enumerate(prompts)))
-    for search in searches:
-        logprobs = torch.tensor([reading.logprobs for _, reading in search.readings])
-        expected = torch.cat([own_logprobs(model, path) for path, _ in search.readings])
+    decoders = [RandomFeeds(rng, vocabulary=vocabulary, read=Read(scored=range(vocabulary))) for _ in prompts]
+    drain(engine, (Request(id, np.int32(prompt), decoders[id]) for id, prompt in enumerate(prompts)))
+    for decoder in decoders:
+        logprobs = torch.tensor([reading.logprobs for _, reading in decoder.readings])
+        expected = torch.cat([own_logprobs(model, path) for path, _ in decoder.readings])
         torch.testing.assert_close(logprobs, expected, atol=tolerance, rtol=0)

@@ -17,18 +17,18 @@ from prefixflow.engine.decoding.text import TextDecoder
 from prefixflow.engine.models.fused import can_fuse
 from prefixflow.engine.step import StepBuilder
 from tests.engine.decoding.test_constrained import END, FORM, FormMatcher
-from tests.engine.decoding.test_labels import brute_force, random_labels
+from tests.engine.decoding.test_labels import brute_force
 from tests.engine.decoding.test_thinking import BUDGET, CLOSINGS, END_TOKENS, MARKS, thinking
 from tests.engine.models.test_stock import ARCHITECTURES, drop_an_ancestor, shift_positions
 from tests.engine.oracle import (
-    assert_branches_match_transformers,
+    assert_feeds_match_transformers,
     assert_matches_transformers,
     drain,
     forward_counter,
     kv_memory_for,
     own_logprobs,
 )
-from tests.engine.workloads import least_computed, random_prompts
+from tests.engine.workloads import least_computed, random_labels, random_prompts
 from tests.tiny import build_model
 
 DENSE = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gpt2"]
@@ -77,9 +77,9 @@ def test_the_tolerance_lets_no_broken_step_through(target, llama, fault, monkeyp
 
 
 @pytest.mark.parametrize("step_tokens", [4, 512])
-def test_branches_and_forced_tokens(target, llama, step_tokens):
+def test_forced_tokens_and_broken_promises(target, llama, step_tokens):
     subject = target.place(llama)
-    assert_branches_match_transformers(subject.engine(step_tokens=step_tokens), llama, step_tokens, subject.tolerance)
+    assert_feeds_match_transformers(subject.engine(step_tokens=step_tokens), llama, step_tokens, subject.tolerance)
 
 
 @pytest.mark.parametrize("decoder", [LabelSearch, LabelScores])

@@ -8,11 +8,15 @@ import torch
 
 from prefixflow.engine import Engine, Request, Sampling
 from prefixflow.engine import engine as engine_module
+from prefixflow.engine.decoding.constrained import ConstrainedDecoder
 from prefixflow.engine.decoding.decoder import Read
+from prefixflow.engine.decoding.labels import LabelSearch, LabelTrie
 from prefixflow.engine.decoding.text import TextDecoder
+from tests.engine.decoding.test_constrained import END, FORM, FormMatcher
+from tests.engine.decoding.test_thinking import thinking
 from tests.engine.devices import DEVICES
 from tests.engine.oracle import drain, forward_counter, generated, kv_memory_for
-from tests.engine.workloads import RandomSearch, random_prompts
+from tests.engine.workloads import RandomFeeds, random_prompts
 
 SETTINGS = [{}, {"temperature": 1.0}, {"temperature": 0.7, "top_p": 0.9}, {"repetition_penalty": 1.5}]
 
@@ -31,14 +35,14 @@ def mixed_requests(seed):
     for id, prompt in enumerate(random_prompts(rng, 16, vocabulary=96, longest_run=8)):
         decoder = TextDecoder(Sampling(max_tokens=rng.randint(1, 8), **rng.choice(SETTINGS)), range(20))
         if id % 5 == 0:
-            decoder = RandomSearch(rng, vocabulary=96, read=Read())
+            decoder = RandomFeeds(rng, vocabulary=96, read=Read())
         requests.append(Request(id, np.int32(prompt), decoder))
     return requests
 
 
 def answers(requests, completions):
-    searches = [request.decoder.readings for request in requests if isinstance(request.decoder, RandomSearch)]
-    return searches, [(done.tokens, done.finish_reason) for done in completions]
+    feeds = [request.decoder.readings for request in requests if isinstance(request.decoder, RandomFeeds)]
+    return feeds, [(done.tokens, done.finish_reason) for done in completions]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -60,7 +64,8 @@ def test_answers_are_equal_and_all_tokens_are_counted(make_engine, llama, seed, 
     assert bool(engine.discarded_tokens) == bool(failing_steps)
     charged = sum(done.computed_tokens + done.decode_tokens for done in completions)
     assert charged == engine.forward_tokens == sum(counts) - engine.discarded_tokens
-    spare = {done.decode_tokens - own.decode_tokens for done, own in zip(completions, expected, strict=True)}
+    texts = [id for id, request in enumerate(running) if isinstance(request.decoder, TextDecoder)]
+    spare = {completions[id].decode_tokens - expected[id].decode_tokens for id in texts}
     # In very small steps, a row may end before its next token has had a turn.
     assert spare == {0, 1} or (failing_steps and spare == {0})
 
@@ -79,3 +84,27 @@ def test_a_failed_pick_is_never_fed_to_the_model(make_engine, llama):
         llama.lm_head.weight[5] = torch.nan
     (done,) = engine.generate([[1, 2]], Sampling(max_tokens=3))
     assert (done.error.code, done.decode_tokens) == ("non_finite_logits", 1)
+
+
+@pytest.mark.parametrize(
+    "decoder",
+    [
+        TextDecoder(Sampling(max_tokens=8, frequency_penalty=1.0, temperature=1.0, top_p=0.8), ()),
+        thinking(TextDecoder(Sampling(max_tokens=8), ())),
+        LabelSearch(LabelTrie([(5, 6), (5, 7), (8,)], [0])),
+        ConstrainedDecoder(Sampling(), [END], new_matcher=lambda: FormMatcher(FORM)),
+    ],
+    ids=["penalties", "thoughts", "labels", "a grammar"],
+)
+def test_the_device_has_its_next_step_while_the_host_reads_the_last(make_engine, llama, decoder, monkeypatch):
+    monkeypatch.setattr(engine_module, "_STEP_READS", {"cpu": 4})
+    requests = [Request(id, np.int32([1, 2, id]), decoder) for id in range(48)]
+    expected = drain(make_engine(llama, False, kv_memory=2**20), requests)
+    engine, completions, is_queued = make_engine(llama, True, kv_memory=2**20), [], []
+    engine.submit(requests)
+    while engine.busy:
+        completions += engine.step()
+        is_queued += [engine._loop._in_flight is not None] if engine.waiting else []
+    assert len(is_queued) > 10 and all(is_queued)
+    answers = [(done.thought, done.tokens) for done in sorted(completions, key=lambda done: done.id)]
+    assert answers == [(done.thought, done.tokens) for done in expected]

@@ -7,11 +7,12 @@ import pytest
 
 from prefixflow.engine import Request, Sampling
 from prefixflow.engine.decoding.decoder import Read, Reading
+from prefixflow.engine.decoding.labels import LabelScores, LabelSearch, LabelTrie
 from prefixflow.engine.decoding.text import TextDecoder
 from prefixflow.engine.scheduler import Scheduler
-from tests.engine.workloads import RandomSearch, least_computed, random_prompts
+from tests.engine.workloads import RandomFeeds, least_computed, random_labels, random_prompts
 
-SEEDS = range(40)
+SEEDS = range(60)
 END = 4
 
 
@@ -26,6 +27,15 @@ def answer_to(prompt, decoder):
     return answer
 
 
+def logprob_after(context, token):
+    return -random.Random(repr((context, token))).expovariate(1)
+
+
+def label_logprobs(prompt, labels):
+    paths = [[*label, END] for label in labels]
+    return [sum(logprob_after(prompt + path[:at], token) for at, token in enumerate(path)) for path in paths]
+
+
 class EchoModel:
     """Stands in for a model: its "logits" are the tokens that a query attended to."""
 
@@ -33,8 +43,9 @@ class EchoModel:
         self.forward_tokens = self.guesses = 0
         self._tokens, self._contexts = {}, {}
 
-    def forward(self, step, unseen):
+    def forward(self, batch, unseen):
         """`unseen` are the last step's readings, if the scheduler has not been given them."""
+        step = batch.step
         self.guesses += (step.tokens < 0).sum()
         step = replace(step, tokens=np.array([unseen[~token].token if token < 0 else token for token in step.tokens]))
         self.forward_tokens += len(step.tokens)
@@ -48,7 +59,9 @@ class EchoModel:
             context = self._contexts[path[-1]]
             assert all(self._contexts[slot] == context[: at + 1] for at, slot in enumerate(path))
         contexts = [self._contexts[step.slots[row]] for row in step.logit_rows]
-        return [Reading(pick_after(context), context) for context in contexts]
+        scored = zip(*(column.tolist() for column in batch.scored or ()), strict=True)
+        logprobs = np.array([logprob_after(contexts[row], token) for row, token in scored])
+        return [Reading(pick_after(context), context) for context in contexts[: len(batch.reads)]], logprobs
 
     def _visible_slots(self, step, row):
         blocks, newest = step.blocks, step.positions[row]
@@ -61,21 +74,24 @@ class EchoModel:
         return [slot for _, slot in keys]
 
 
+def random_decoder(rng):
+    if (kind := rng.random()) < 0.3:
+        return RandomFeeds(rng, vocabulary=3, read=Read())
+    if kind < 0.7:
+        return rng.choice([LabelSearch, LabelScores])(LabelTrie(random_labels(rng, range(3)), [END]))
+    return TextDecoder(Sampling(max_tokens=rng.randint(1, 8)), {END})
+
+
 class Run:
-    """Searches and texts below a random tree, in a pool and with budgets that range from the least to plenty."""
+    """Random decoders below a random tree, in a pool and with budgets that range from the least to plenty."""
 
     def __init__(self, seed, *, share=True, in_order=True, failure_rate=0.0, ahead=False):
-        self._failure_rate = failure_rate
+        self._failure_rate, self.decode_tokens = failure_rate, 0
         self._rng = rng = random.Random(seed)
         self.prompts = random_prompts(rng, rng.randint(1, 16), vocabulary=3, longest_run=8)
         if in_order:
             self.prompts.sort()
-        self.decoders = [
-            RandomSearch(rng, vocabulary=3, read=Read())
-            if rng.random() < 0.6
-            else TextDecoder(Sampling(max_tokens=rng.randint(1, 8)), {END})
-            for _ in self.prompts
-        ]
+        self.decoders = [random_decoder(rng) for _ in self.prompts]
         requests = [Request(id, np.int32(prompt), self.decoders[id]) for id, prompt in enumerate(self.prompts)]
         self.scheduler = scheduler = Scheduler(
             max(len(request.prompt) + request.decoder.room for request in requests) + rng.choice([0, 30, 2000]),
@@ -83,6 +99,7 @@ class Run:
             share=share,
             max_tokens=rng.choice([1, 3, 10, 500]),
             max_reads=rng.choice([1, 3, 100]),
+            depth=1 + ahead,
         )
         self.model, completions, in_flight = EchoModel(), [], None
         while requests or scheduler.waiting or scheduler.running:
@@ -91,11 +108,11 @@ class Run:
             del requests[:arrived]
             current, in_flight = in_flight or self._launch(), None
             if current:
-                batch, readings = current
+                batch, (readings, logprobs) = current
                 if ahead:
                     in_flight = self._launch(readings)
                 # Copied, so that a count that changes after its request has ended is noticed.
-                completions += map(replace, scheduler.deliver(batch, readings))
+                completions += map(replace, scheduler.deliver(batch, readings, logprobs))
         self.completions = sorted(completions, key=lambda completion: completion.id)
         assert [completion.id for completion in self.completions] == list(range(len(self.prompts)))
 
@@ -105,12 +122,13 @@ class Run:
             assert unseen is not None
             return None
         assert 0 < len(batch.step.tokens) <= scheduler.max_tokens
-        assert len(batch.step.logit_rows) == len(batch.reads) <= scheduler.max_reads
+        assert len(batch.reads) <= len(batch.step.logit_rows) <= scheduler.max_reads
         if self._rng.random() < self._failure_rate:
             scheduler.max_tokens = max(1, len(batch.step.tokens) // 2)
             return None
         scheduler.commit(batch)
-        return batch, self.model.forward(batch.step, unseen)
+        self.decode_tokens += batch.decode_tokens
+        return batch, self.model.forward(batch, unseen)
 
 
 @pytest.mark.parametrize("ahead", [False, True])
@@ -127,11 +145,20 @@ def test_every_query_sees_exactly_its_own_path_and_every_token_is_counted_once(o
                 spare = ahead and len(completion.tokens) < decoder.max_tokens
                 assert 0 <= completion.decode_tokens - (len(completion.tokens) - 1) <= spare
                 continue
+            if isinstance(decoder, LabelSearch):
+                expected = dict(enumerate(label_logprobs(prompt, decoder._trie.labels)))
+                best = max(expected, key=expected.get)
+                scored = expected if isinstance(decoder, LabelScores) else {best: expected[best]}
+                assert completion.label_logprobs == pytest.approx(scored)
+                assert completion.tokens == [*decoder._trie.labels[best], END]
+                assert completion.decode_tokens <= decoder.room
+                continue
             assert decoder.readings
             assert all(reading.logprobs == path for path, reading in decoder.readings)
-            assert completion.decode_tokens == decoder.fed_tokens
+            assert 0 <= completion.decode_tokens - decoder.room <= ahead * decoder.broken_promises
             assert completion.decode_steps == len(decoder.rounds) - 1
         assert run.model.forward_tokens == sum(done.computed_tokens + done.decode_tokens for done in run.completions)
+        assert run.decode_tokens == sum(done.decode_tokens for done in run.completions)
     assert bool(guesses) == ahead
 
 
@@ -172,7 +199,7 @@ def test_a_waiting_request_starts_as_soon_as_another_ends():
         scheduler.waiting.append(Request(id, np.int32([id + 1] * 3), TextDecoder(Sampling(max_tokens=length), ())))
     batch = scheduler.schedule()
     scheduler.commit(batch)
-    scheduler.deliver(batch, [Reading(7), Reading(8)])
+    scheduler.deliver(batch, [Reading(7), Reading(8)], np.empty(0))
     assert scheduler.schedule().step.tokens.tolist() == [8, 3, 3, 3]
 
 
@@ -181,7 +208,7 @@ def test_a_decoding_row_shares_its_prefix_with_one_admitted_later():
     for id in range(2):
         scheduler.waiting.append(Request(id, np.int32([1] * 20 + [id + 2]), TextDecoder(Sampling(max_tokens=9), ())))
         scheduler.commit(batch := scheduler.schedule())
-        scheduler.deliver(batch, [Reading(7)] * len(batch.reads))
+        scheduler.deliver(batch, [Reading(7)] * len(batch.reads), np.empty(0))
     blocks = scheduler.schedule().step.blocks
     assert sorted(zip(blocks.end_query - blocks.first_query, blocks.length, strict=True)) == [(1, 2), (1, 3), (2, 20)]
 
@@ -196,7 +223,7 @@ def follow_through(seed, capacity, hold):
     while scheduler.waiting or scheduler.running or unanswered:
         if batch := scheduler.schedule():
             scheduler.commit(batch)
-            ended = scheduler.deliver(batch, model.forward(batch.step, None))
+            ended = scheduler.deliver(batch, *model.forward(batch, None))
             done |= {completion.id: completion for completion in ended}
             unanswered += [completion.id for completion in ended if completion.id >= 0]
         assert batch or (unanswered and scheduler.is_stalled == bool(scheduler.waiting))

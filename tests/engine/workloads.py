@@ -2,8 +2,9 @@
 
 import random
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from prefixflow.engine.decoding.decoder import Answer, Branch, Feed, Read, Reading
+from prefixflow.engine.decoding.decoder import AS_PROMISED, Answer, Feed, Read, Reading
 
 
 def random_prompts(rng: random.Random, count: int, *, vocabulary: int, longest_run: int) -> list[list[int]]:
@@ -28,39 +29,42 @@ def least_computed(prompts: Sequence[Sequence[int]]) -> int:
     return len(prefixes(prompts)) + len(prompts) - len(set(map(tuple, prompts)))
 
 
-class RandomSearch:
-    """A decoder that forks and feeds at random, and keeps each reading with the tokens that it should follow."""
+def random_labels(rng: random.Random, tokens: Sequence[int]) -> list[tuple[int, ...]]:
+    """Each continues a part of an earlier one, so some fork and some are whole prefixes of others."""
+    labels = [()]
+    for _ in range(rng.randint(1, 12)):
+        stem = rng.choice(labels)
+        labels.append((*stem[: rng.randint(0, len(stem))], *rng.choices(tokens, k=rng.randint(1, 4))))
+    return list(dict.fromkeys(labels[1:]))
+
+
+class RandomFeeds:
+    """A decoder that forces tokens, promises and breaks its promises at random.
+
+    It keeps each reading with the tokens that it should follow.
+    """
 
     def __init__(self, rng: random.Random, *, vocabulary: int, read: Read) -> None:
         self.readings: list[tuple[list[int], Reading]] = []
-        self.rounds: list[list[Feed]] = []
-        self._read_after: list[list[list[int]]] = []
-        paths: dict[Branch | None, list[int]] = {None: []}
-        left: dict[Branch | None, int] = {None: rng.randint(0, 8)}
-        self.room = left[None]
-
-        for _ in range(rng.randint(1, 4)):
-            feeds, read_after = ([], []) if self.rounds else ([Feed([], [read])], [[]])
-            for _ in range(rng.randint(1, 4)):
-                branch = rng.choice(list(paths))
-                while not left[branch] or rng.random() < 0.3:
-                    left[branch] = 0
-                    branch = Branch(branch, rng.randint(1, 6))
-                    paths[branch], left[branch] = paths[branch.parent], branch.room
-                    self.room += branch.room
-                tokens = rng.choices(range(vocabulary), k=rng.randint(1, left[branch]))
-                reads = rng.randint(0, len(tokens))
-                left[branch] -= len(tokens)
-                path = paths[branch] = paths[branch] + tokens
-                feeds.append(Feed(tokens, [read] * reads, branch))
-                read_after += [path[: end + 1] for end in range(len(path) - reads, len(path))]
-            self.rounds.append(feeds)
-            self._read_after.append(read_after)
-        self.max_tokens = max(map(len, paths.values()))
-        self.fed_tokens = sum(len(feed.tokens) for feeds in self.rounds for feed in feeds)
+        self.rounds: list[Feed] = []
+        self.broken_promises, is_promised = 0, False
+        for _ in range(rng.randint(1, 6)):
+            if is_promised and rng.random() < 0.5:
+                self.rounds.append(AS_PROMISED)
+                continue
+            tokens = rng.choices(range(vocabulary), k=rng.randint(bool(self.rounds), 6))
+            reads = [read] * rng.randint(not self.rounds, len(tokens) + (not self.rounds))
+            self.broken_promises += is_promised
+            if is_promised := bool(reads) and rng.random() < 0.5:
+                reads[-1] = replace(read, is_promised=True)
+            self.rounds.append(Feed(tokens, reads))
+        self.room = self.max_tokens = sum(len(feed.tokens) + (feed is AS_PROMISED) for feed in self.rounds)
 
     def decode(self, prompt):
-        for feeds, paths in zip(self.rounds, self._read_after, strict=True):
-            readings = yield feeds
-            self.readings += zip((prompt.tolist() + path for path in paths), readings, strict=True)
+        path, readings = prompt.tolist(), []
+        for feed in self.rounds:
+            path += [readings[-1].token] if feed is AS_PROMISED else feed.tokens
+            readings = yield feed
+            assert len(readings) == len(feed.reads) + (feed is AS_PROMISED)
+            self.readings += [(path[: len(path) - back], reading) for back, reading in enumerate(readings[::-1])]
         return Answer([], "stop")

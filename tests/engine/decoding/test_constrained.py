@@ -14,21 +14,24 @@ class FormMatcher:
     """A grammar that lists the choices for each place."""
 
     def __init__(self, form):
-        self._left = list(form)
+        self._left, self._has_failed = list(form), False
 
     def forced(self):
         run = next((at for at, choices in enumerate(self._left) if len(choices) != 1), len(self._left))
         return [token for (token,) in self._left[:run]]
 
-    def allowed(self):
-        if not self._left[0]:
-            raise RequestError("grammar_error", "no way on")
-        return sum(1 << token for token in self._left[0]).to_bytes(8, "little")
+    def masks(self, matchers):
+        for matcher in matchers:
+            matcher._has_failed = not matcher._left[0]
+        allowed = [sum(1 << token for token in matcher._left[0] or [END]) for matcher in matchers]
+        return np.array(allowed, "<u8").view(np.int32).reshape(-1, 2)
 
     def accept(self, tokens):
         del self._left[: len(tokens)]
 
     def is_finished(self):
+        if self._has_failed:
+            raise RequestError("grammar_error", "no way on")
         return not self._left
 
 

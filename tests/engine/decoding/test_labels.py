@@ -7,6 +7,7 @@ import torch
 from prefixflow.engine import Engine, Request
 from prefixflow.engine.decoding.labels import LabelScores, LabelSearch, LabelTrie
 from tests.engine.oracle import TOLERANCE, drain, forward_counter, kv_memory_for, own_logprobs
+from tests.engine.workloads import random_labels
 from tests.tiny import build_model
 
 VOCABULARY = 8
@@ -21,16 +22,9 @@ def brute_force(model, prompt, labels, end_tokens):
     return [logprob(list(label)) for label in labels]
 
 
-def random_labels(rng, tokens):
-    """Each continues a part of an earlier one, so some fork and some are whole prefixes of others."""
-    labels = [()]
-    for _ in range(rng.randint(1, 12)):
-        stem = rng.choice(labels)
-        labels.append((*stem[: rng.randint(0, len(stem))], *rng.choices(tokens, k=rng.randint(1, 4))))
-    return list(dict.fromkeys(labels[1:]))
-
-
-@pytest.mark.parametrize(("architecture", "seed"), [*(("llama", seed) for seed in range(12)), ("bloom", 0)])
+@pytest.mark.parametrize(
+    ("architecture", "seed"), [*(("llama", seed) for seed in range(12)), ("bloom", 0), ("mamba", 2)]
+)
 def test_winner_and_scores_equal_brute_force(architecture, seed):
     rng, model = random.Random(seed), build_model(architecture, seed=seed, vocab_size=VOCABULARY)
     with torch.no_grad():
@@ -78,3 +72,24 @@ def test_logits_exist_only_where_they_are_read(decoder):
     assert completion.error is None
     row_bytes = 150_000 * 4
     assert row_bytes <= max(event.cpu_memory_usage for event in profile.events()) < 100 * row_bytes
+
+
+def test_rows_with_labels_of_their_own_are_searched_together_as_they_are_alone(llama):
+    rng, engine = random.Random(0), Engine(llama, kv_memory=2**20, step_tokens=40)
+    tries = [LabelTrie(random_labels(rng, range(1, 96)), [0]) for _ in range(12)]
+    requests = [Request(id, np.int32([1, 2, id]), LabelSearch(rng.choice(tries))) for id in range(40)]
+    for request, done in zip(requests, drain(engine, requests), strict=True):
+        (alone,) = drain(engine, [request])
+        assert done.label_logprobs == pytest.approx(alone.label_logprobs, abs=TOLERANCE)
+        assert (done.decode_tokens, done.decode_steps) == (alone.decode_tokens, alone.decode_steps)
+
+
+@pytest.mark.parametrize("decoder", [LabelSearch, LabelScores])
+def test_logits_that_are_not_finite_fail_one_search_alone(llama, decoder):
+    engine = Engine(llama, kv_memory=2**20)
+    with torch.no_grad():
+        llama.get_input_embeddings().weight[9] = torch.nan
+    asks = [([1, 2], [(5,), (6,)]), ([1, 3], [(9, 5), (9, 6)]), ([1, 4, 9], [(5,), (6,)]), ([1, 5], [(5,), (6,)])]
+    requests = [Request(id, np.int32(prompt), decoder(LabelTrie(own, [0]))) for id, (prompt, own) in enumerate(asks)]
+    failed = [bool(done.error) and done.error.code == "non_finite_logits" for done in drain(engine, requests)]
+    assert failed == [False, True, True, False]

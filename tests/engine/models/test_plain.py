@@ -8,7 +8,7 @@ from prefixflow.engine import Engine, Request, Sampling
 from tests.engine.oracle import (
     TOLERANCE,
     Recorder,
-    assert_branches_match_transformers,
+    assert_feeds_match_transformers,
     assert_matches_transformers,
     drain,
     forward_counter,
@@ -51,9 +51,9 @@ def test_a_model_that_cannot_share_is_still_right_and_claims_no_reuse(architectu
 
 
 @pytest.mark.parametrize("architecture", ["mamba", "lfm2"])
-def test_branches_and_forced_tokens_get_the_logits_of_their_own_path(architecture):
+def test_forced_tokens_and_broken_promises_get_the_logits_of_their_own_path(architecture):
     model = build_model(architecture, **CANNOT_SHARE[architecture])
-    assert_branches_match_transformers(Engine(model, kv_memory=2**20), model, seed=4)
+    assert_feeds_match_transformers(Engine(model, kv_memory=2**20), model, seed=4)
 
 
 def test_a_model_that_mixes_tokens_outside_attention_is_found_out(llama, caplog):

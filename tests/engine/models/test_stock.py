@@ -13,7 +13,7 @@ from prefixflow.engine.models import fused
 from prefixflow.engine.step import StepBuilder
 from tests.engine.devices import DEVICES
 from tests.engine.oracle import (
-    assert_branches_match_transformers,
+    assert_feeds_match_transformers,
     assert_matches_transformers,
     drain,
     kv_memory_for,
@@ -122,8 +122,8 @@ def test_trees_of_awkward_shapes(llama, prompts, cached):
 
 
 @pytest.mark.parametrize("step_tokens", [4, 512])
-def test_branches_and_forced_tokens_get_the_logits_of_their_own_path(llama, step_tokens):
-    assert_branches_match_transformers(Engine(llama, kv_memory=2**20, step_tokens=step_tokens), llama, step_tokens)
+def test_forced_tokens_and_broken_promises_get_the_logits_of_their_own_path(llama, step_tokens):
+    assert_feeds_match_transformers(Engine(llama, kv_memory=2**20, step_tokens=step_tokens), llama, step_tokens)
 
 
 def test_a_window_in_the_config_of_a_model_without_one_is_ignored():

@@ -11,7 +11,7 @@ from prefixflow.engine.runners import buffers
 from prefixflow.engine.runners.eager import EagerRunner
 from tests.engine.devices import KERNEL_DEVICES
 from tests.engine.oracle import (
-    assert_branches_match_transformers,
+    assert_feeds_match_transformers,
     assert_matches_transformers,
     forward_counter,
     generated,
@@ -108,7 +108,7 @@ def test_captured_graphs_equal_transformers_on_random_trees(llama, step_tokens):
         assert_matches_transformers(
             engine, llama, random_prompts(random.Random(seed), 60, vocabulary=96, longest_run=30)
         )
-        assert_branches_match_transformers(engine, llama, seed)
+        assert_feeds_match_transformers(engine, llama, seed)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,119 @@
+"""One timed job, on whichever prefixflow is on the path. It is a script, and uses nothing that older commits lack.
+
+The model is one random layer, 16 wide, under a real tokenizer, and the time inside it is left out. Its logits are
+raised for the tokens that follow the last one in some sample answer, so that it is about as sure as a trained model.
+"""
+
+import gc
+import hashlib
+import json
+import math
+import random
+import sys
+import time
+from collections import Counter, defaultdict
+from itertools import pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+from prefixflow.engine.runners.eager import EagerRunner
+from prefixflow.engine.step import Step
+from prefixflow.pipeline import Job, run_job
+
+_THINGS = ["card", "transfer", "refund", "account", "payment", "order", "invoice", "address", "pin", "fee", "balance"]
+_TROUBLES = ["not_working", "declined", "pending", "lost_or_stolen", "charged_twice", "limit_reached", "change"]
+_LABELS = [f"{thing}_{trouble}" for trouble in _TROUBLES for thing in _THINGS]
+_WORDS = [
+    *("river", "morning", "letter", "garden", "window", "market", "silver", "engine", "winter", "doctor", "island"),
+    *("bridge", "candle", "forest", "pepper", "ticket", "yellow", "castle", "pocket", "summer", "button", "desert"),
+]
+_FIELDS = {
+    "customer": {"type": "string"},
+    "product": {"type": ["string", "null"]},
+    "quantity": {"type": "integer"},
+    "is_urgent": {"type": "boolean"},
+    "topic": {"enum": _THINGS},
+}
+_SURE = 25.0
+"""What a token's logit gains if it follows the last token in one sample answer."""
+
+
+def task_and_answers(case: str, draws: random.Random) -> tuple[dict[str, Any], list[str]]:
+    if case.endswith("labels"):
+        labels = draws.sample(_LABELS, int(case.split()[0]))
+        return {"labels": labels}, labels
+    answers = [
+        {
+            "customer": " ".join(draws.choices(_WORDS, k=2)),
+            "product": draws.choice([None, " ".join(draws.choices(_WORDS, k=3))]),
+            "quantity": draws.randrange(100),
+            "is_urgent": draws.random() < 0.5,
+            "topic": draws.choice(_THINGS),
+        }
+        for _ in range(200)
+    ]
+    schema = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS)}
+    return {"schema": schema, "max_tokens": 80}, list(map(json.dumps, answers))
+
+
+class FreeModel:
+    """Stands between the engine and its model, and counts the time that the engine need not answer for."""
+
+    def __init__(self, tokenizer: Any, answers: list[str]) -> None:
+        self.seconds = 0.0
+        opening = tokenizer.apply_chat_template([{"role": "user", "content": "?"}], add_generation_prompt=True)
+        self._next: dict[int, dict[int, float]] = defaultdict(dict)
+        paths = [[opening.input_ids[-1], *tokenizer.encode(answer), tokenizer.eos_token_id] for answer in answers]
+        for (token, following), count in Counter(pair for path in paths for pair in pairwise(path)).items():
+            self._next[token][following] = _SURE + math.log(count)
+
+    def install(self) -> None:
+        run = EagerRunner.__call__
+
+        def timed(runner: EagerRunner, step: Step, picks: torch.Tensor | None = None) -> torch.Tensor:
+            if sys._getframe(1).f_code.co_name != "_launch":  # A check at start-up.
+                return run(runner, step, picks)
+            started, logits = time.perf_counter(), run(runner, step, picks)
+            last = step.tokens[step.logit_rows].tolist()
+            if places := [(row, token) for row, fed in enumerate(last) for token in self._next[fed]]:
+                logits[tuple(torch.tensor(places).T)] += torch.tensor([self._next[last[r]][t] for r, t in places])
+            self.seconds += time.perf_counter() - started
+            return logits
+
+        EagerRunner.__call__ = timed  # type: ignore[assignment,method-assign]
+
+
+def save_model(tokenizer: Any, folder: Path) -> None:
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    settings: dict[str, Any] = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, **sizes}
+    torch.manual_seed(0)
+    LlamaForCausalLM(LlamaConfig(initializer_range=0.2, **settings)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def trial(tokenizer_name: str, case: str, rows: int) -> dict[str, Any]:
+    draws, tokenizer = random.Random(0), AutoTokenizer.from_pretrained(tokenizer_name)
+    task, answers = task_and_answers(case, draws)
+    texts = [" ".join(draws.choices(_WORDS, k=draws.randint(8, 24))) for _ in range(rows)]
+    model = FreeModel(tokenizer, answers)
+    model.install()
+    gc.set_threshold(200_000)  # As the command does.
+    with TemporaryDirectory() as folder:
+        save_model(tokenizer, Path(folder, "model"))
+        keys: dict[str, Any] = {"input": {"text": texts}, "tasks": {"answer": {"prompt": "{{ text }}", **task}}}
+        job = Job(model=f"{folder}/model", **keys)
+        result = run_job(job, Path(folder, "run"), cache="prefix", device="cpu", kv_memory="256MB")
+        return {
+            "seconds": result.summary["seconds"]["engine"] - model.seconds,
+            "answers": hashlib.sha256(repr(result.ledger["text"].to_list()).encode()).hexdigest(),
+            "decode_tokens": result.summary["decode_tokens"],
+            "failed_rows": result.summary["failed_rows"],
+        }
+
+
+if __name__ == "__main__":
+    print(json.dumps(trial(sys.argv[1], sys.argv[2], int(sys.argv[3]))))
