@@ -33,10 +33,12 @@ Cache = Annotated[
 ]
 CacheDir = Annotated[str | None, Option(metavar="DIR", help="Where the caches are. Default: the user's cache folder.")]
 CacheSize = Annotated[str | None, Option(metavar="SIZE", help="The most that the caches may hold. Default: 10GB.")]
-Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+Device = Annotated[
+    str | None, Option(metavar="NAME", help="cpu, cuda, cuda:N or mps. Default: cuda if there is a card, else cpu.")
+]
 Dtype = Annotated[
     str | None,
-    Option(metavar="NAME", help="float32, bfloat16 or float16. Default: float32 on a CPU, bfloat16 on a GPU."),
+    Option(metavar="NAME", help="float32, bfloat16 or float16. Default: float32 on a CPU, and 16 bits on a GPU."),
 ]
 Attention = Annotated[
     str | None,

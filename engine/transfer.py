@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -23,7 +24,7 @@ class Download:
         self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
         self._done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
 
-    def wait(self) -> list[Any]:
+    def wait(self) -> NDArray[Any]:
         if self._done:
             self._done.synchronize()
-        return self._copy.tolist()
+        return self._copy.numpy()

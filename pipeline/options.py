@@ -90,6 +90,8 @@ class Options(_Flags, ReadingSettings):
     def _ray_picks_the_cards(self) -> Self:
         if self.uses_ray and ":" in (self.device or ""):
             raise ValueError("with several workers, pass --device cuda and pick the cards with CUDA_VISIBLE_DEVICES")
+        if self.uses_ray and self.device == "mps":
+            raise ValueError("--device mps takes one worker, without Ray")
         return self
 
     @model_validator(mode="after")

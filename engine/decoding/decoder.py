@@ -22,7 +22,12 @@ Masks = NDArray[np.int32]
 """[rows, words]: a bit for each token that may be picked, lowest bit first. A token without a bit may not."""
 
 
-class Matcher(Protocol):
+class Masking(Protocol):
+    def masks(self, matchers: Sequence[Self]) -> Masks:
+        """What may come next, for all the matchers of a step at once. An end token may once the answer is whole."""
+
+
+class Matcher(Masking, Protocol):
     """One answer's place in a grammar."""
 
     def forced(self) -> Sequence[int]:
@@ -32,9 +37,6 @@ class Matcher(Protocol):
 
     def is_finished(self) -> bool:
         """Whether only an end token can follow. Raises `RequestError` once anything has failed, its mask included."""
-
-    def masks(self, matchers: Sequence[Self]) -> Masks:
-        """What may come next, for all the matchers of a step at once. An end token may once the answer is whole."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
@@ -56,7 +58,7 @@ class Read:
     """The 64 bits that decide a sampled pick."""
     history: History | None = None
     """Needed if `sampling` has penalties."""
-    matcher: Matcher | None = None
+    matcher: Masking | None = None
     """Limits the pick. Its mask is made while the device runs the step."""
     is_promised: bool = False
     """The decoder will most likely go on `AS_PROMISED`, so the next step can run before the host has seen the pick."""

@@ -1,7 +1,6 @@
 """Serves a step's reads from its logits, on the device, with one transfer to the host."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -33,9 +32,7 @@ class Readout:
 
     def wait(self) -> tuple[list[Reading], Floats]:
         """A reading for each read, and the log-probabilities of the tokens that were scored beside them."""
-        picks, scores, rankings = np.split(
-            np.asarray(self._download.wait(), np.int32), [*accumulate((len(self._reads), self._scores))]
-        )
+        picks, scores, rankings = np.split(self._download.wait(), [len(self._reads), len(self._reads) + self._scores])
         readings, logprobs = list(map(Reading, picks.tolist())), scores.view(np.float32).astype(np.float64)
         tokens, values = rankings.reshape(self._ranking_shape)
         ranked = zip(tokens.tolist(), values.view(np.float32).tolist(), strict=True)
@@ -83,11 +80,6 @@ class Sampler:
         if counted:  # Last, since a step that runs out of memory is read again.
             self._histories.count_picks(counted, picks[upload(list(penalized), device)])
         return readout
-
-
-def read_logits(logits: Tensor, reads: Sequence[Read]) -> list[Reading]:
-    """For reads that have no step before them."""
-    return Sampler().read(logits, reads).wait()[0]
 
 
 def _with_own(scored: Scored, reads: Sequence[Read]) -> Scored:

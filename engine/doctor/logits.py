@@ -39,7 +39,7 @@ class _Recorder:
 
     def decode(self, prompt: Tokens) -> Decoding:
         for fed in [[], *([token] for token in self.tokens)]:
-            (reading,) = yield [Feed(fed, [Read(scored=self.scored)])]
+            (reading,) = yield Feed(fed, [Read(scored=self.scored)])
             self.logprobs.append(reading.logprobs)
         return Answer([], "length")
 

@@ -1,15 +1,23 @@
 """Picks and scores on the device, against arithmetic on the host."""
 
 import random
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Self
 
+import numpy as np
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from prefixflow.engine.decoding.decoder import Read, Reading
-from prefixflow.engine.decoding.sampler import read_logits
+from prefixflow.engine.decoding.choices import Picker
+from prefixflow.engine.decoding.decoder import History, Masks, Read, Reading
+from prefixflow.engine.decoding.native import pick_natively
+from prefixflow.engine.decoding.picking import pick
+from prefixflow.engine.decoding.sampler import Sampler
 from prefixflow.engine.decoding.settings import Sampling
 from prefixflow.engine.doctor.findings import Finding, Status, Subject
 from prefixflow.engine.doctor.models import chosen
+from prefixflow.engine.native.library import kernels
 
 _VOCABULARY, _LIKELY, _DRAWS, _BATCH = 32_000, 12, 2048, 256
 _DEVIATIONS = 5
@@ -21,6 +29,24 @@ _SAMPLED = {
 }
 
 
+class _OneOf:
+    """A grammar of one token."""
+
+    def __init__(self, *tokens: int) -> None:
+        self._allowed = np.isin(np.arange(_VOCABULARY), tokens)
+
+    def masks(self, matchers: Sequence[Self]) -> Masks:
+        return np.packbits([each._allowed for each in matchers], axis=1, bitorder="little").view(np.int32)
+
+
+def _picker(device: torch.device) -> Picker:
+    """Another check says so if the CPU kernels cannot be built."""
+    with suppress(OSError):
+        if device.type == "cpu" and kernels():
+            return pick_natively
+    return pick
+
+
 @torch.inference_mode()
 def check_sampling(subject: Subject) -> Finding:
     (device, dtype), rng = chosen(subject), random.Random(0)
@@ -29,12 +55,13 @@ def check_sampling(subject: Subject) -> Finding:
     logits = torch.full((_VOCABULARY,), -20.0)
     logits[likely] = 3 - torch.arange(_LIKELY) / 4
 
-    def read(reads: list[Read]) -> list[Reading]:
-        return read_logits(logits.to(device, dtype).repeat(len(reads), 1), reads)
+    sampler = Sampler(_picker(device))
 
-    third_or_last = (1 << likely[2] | 1 << likely[-1]).to_bytes(_VOCABULARY // 8, "little")
-    penalized = Read(Sampling(presence_penalty=1), answer=likely[:1])
-    greedy, masked, second = read([Read(scored=likely), Read(allowed=third_or_last), penalized])
+    def read(reads: list[Read]) -> list[Reading]:
+        return sampler.read(logits.to(device, dtype).repeat(len(reads), 1), reads).wait()[0]
+
+    penalized = Read(Sampling(presence_penalty=1), history=History(np.zeros(1, np.int32), likely[:1]))
+    greedy, masked, second = read([Read(scored=likely), Read(matcher=_OneOf(likely[2], likely[-1])), penalized])
     score_error = (torch.tensor(greedy.logprobs) - logits.log_softmax(-1)[likely]).abs().max()
     holds = {
         "greedy picks": greedy.token == likely[0],

@@ -47,6 +47,8 @@ def summarize(
         "workers": max((effort.worker + 1 for effort in efforts), default=options.workers),
         "attention": "+".join(dict.fromkeys(effort.attention for effort in efforts)) or None,
         "forward": "+".join(dict.fromkeys(effort.forward for effort in efforts)) or None,
+        "graph_steps": sum(effort.graph_steps for effort in efforts),
+        "eager_steps": sum(effort.eager_steps for effort in efforts),
         "metrics": {task: quality.result() for task, quality in merge.quality.items()},
         "name": workload.job.name,
         "job": job_keys(workload),

@@ -18,10 +18,18 @@ class Effort:
     """Of the engine's: each step is divided by its tokens."""
     discarded_tokens: int = 0
     """Tokens that went through the model, but belong to no stored answer."""
+    graph_steps: int = 0
+    eager_steps: int = 0
 
     def of_discarding(self, tokens: int) -> "Effort":
         """An effort of the same worker that is only these tokens."""
-        return replace(self, load_seconds=0, engine_seconds=0, decode_seconds=0, discarded_tokens=tokens)
+        return Effort(
+            attempt=self.attempt,
+            worker=self.worker,
+            discarded_tokens=tokens,
+            attention=self.attention,
+            forward=self.forward,
+        )
 
 
 def summed(efforts: Iterable[Effort]) -> list[Effort]:
@@ -35,6 +43,8 @@ def summed(efforts: Iterable[Effort]) -> list[Effort]:
         total.engine_seconds += effort.engine_seconds
         total.decode_seconds += effort.decode_seconds
         total.discarded_tokens += effort.discarded_tokens
+        total.graph_steps += effort.graph_steps
+        total.eager_steps += effort.eager_steps
     return list(sums.values())
 
 

@@ -155,6 +155,7 @@ class Worker:
     def _step(self) -> list[Completion]:
         engine, effort, started = self._engine, self._effort, time.perf_counter()
         forward, decoded, discarded = engine.forward_tokens, engine.decode_tokens, engine.discarded_tokens
+        in_graphs, eager = engine.graph_steps, engine.eager_steps
         try:
             completions = engine.step()
         except EngineError as error:
@@ -163,6 +164,8 @@ class Worker:
         effort.engine_seconds += seconds
         effort.decode_seconds += seconds * (engine.decode_tokens - decoded) / max(1, engine.forward_tokens - forward)
         effort.discarded_tokens += engine.discarded_tokens - discarded
+        effort.graph_steps += engine.graph_steps - in_graphs
+        effort.eager_steps += engine.eager_steps - eager
         if self._prefixes:
             self._prefixes.after_step(engine.forward_tokens - forward, seconds)
         return completions

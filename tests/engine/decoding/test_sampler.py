@@ -35,7 +35,7 @@ SETTINGS = [
 ]
 
 
-def spsampler():
+def spread_logits():
     """Twelve likely tokens, far apart in a vocabulary of 600."""
     logits = torch.full((600,), -60.0)
     logits[::50] = torch.tensor([1.5, -0.4, 1.2, 0.1, -1.0, 0.8, 1.7, -0.2, 0.5, 0.3, -0.7, 1.0])
@@ -77,7 +77,7 @@ def picked(sampler):
 
 @pytest.mark.parametrize("sampling", SETTINGS)
 def test_draws_follow_the_distribution_of_transformers_processors(sampling, picked):
-    draws, logits = 4000, spsampler()
+    draws, logits = 4000, spread_logits()
     expected = expected_probabilities(logits, sampling)
     counts = torch.tensor(picked(logits, random_reads([sampling] * draws))).bincount(minlength=600)
     deviation = (draws * expected * (1 - expected)).sqrt()
@@ -85,7 +85,7 @@ def test_draws_follow_the_distribution_of_transformers_processors(sampling, pick
 
 
 def test_a_pick_does_not_depend_on_the_other_rows(picked):
-    logits, settings = spsampler(), [*SETTINGS, Sampling(), Sampling(repetition_penalty=3.0)] * 10
+    logits, settings = spread_logits(), [*SETTINGS, Sampling(), Sampling(repetition_penalty=3.0)] * 10
     assert picked(logits, random_reads(settings)) == [picked(logits, [read])[0] for read in random_reads(settings)]
 
 
@@ -98,11 +98,11 @@ def test_ties_at_the_top_k_cut_do_not_make_a_pick_depend_on_the_other_rows(picke
 
 def test_penalties_apply_to_greedy_picks_too(picked):
     settings = [Sampling(), Sampling(frequency_penalty=0.2), Sampling(repetition_penalty=4.0)]
-    assert picked(spsampler(), random_reads(settings)) == [300, 0, 250]
+    assert picked(spread_logits(), random_reads(settings)) == [300, 0, 250]
 
 
 def test_a_tiny_temperature_is_greedy(picked):
-    assert set(picked(spsampler(), random_reads([Sampling(temperature=1e-45)] * 20))) == {300}
+    assert set(picked(spread_logits(), random_reads([Sampling(temperature=1e-45)] * 20))) == {300}
 
 
 def test_settings_beyond_float32_act_as_their_limits(picked):
@@ -124,7 +124,7 @@ def test_scores_are_the_models_own_whatever_the_settings(sampler):
 @pytest.mark.parametrize("sampling", [Sampling(), SETTINGS[-1]])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_only_the_row_with_broken_logits_is_flagged(sampling, value, sampler):
-    logits = spsampler().repeat(3, 1)
+    logits = spread_logits().repeat(3, 1)
     logits[1, 7] = value
     assert [reading.token < 0 for reading in sampler(logits, random_reads([sampling] * 3))] == [False, True, False]
 
