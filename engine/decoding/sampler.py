@@ -98,12 +98,13 @@ def _table(reads: Sequence[Read], rows: int, vocabulary: int) -> np.ndarray[tupl
 def _choice(read: Read, vocabulary: int) -> tuple[float, ...]:
     own = read.sampling
     filters = own.temperature and _bounded(own.temperature), _bounded(own.top_p), own.min_p
-    penalties = _bounded(own.repetition_penalty), own.presence_penalty, own.frequency_penalty
+    subtracted = own.presence_penalty, own.frequency_penalty
+    penalties = _bounded(own.repetition_penalty), *(_bounded(each, -1 / _TINY) for each in subtracted)
     return *filters, *penalties, own.top_k if own.top_k < vocabulary else 0, -1, -1, 0, read.draw
 
 
-def _bounded(setting: float) -> float:
-    return min(max(setting, _TINY), 1 / _TINY)
+def _bounded(setting: float, least: float = _TINY) -> float:
+    return min(max(setting, least), 1 / _TINY)
 
 
 def _rank(logprobs: Tensor, picks: Tensor, rows: list[int], reads: Sequence[Read]) -> Tensor:

@@ -5,8 +5,8 @@ step's work on it takes no Python for each row. Nothing here knows of KV or of t
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +39,8 @@ class Paths(NamedTuple):
         return Paths(self.seats[index], self.nodes[index], self.logprobs[index], self.origins[index])
 
     def followed_by(self, other: "Paths") -> "Paths":
-        return Paths(*map(np.concatenate, zip(self, other, strict=True)))
+        columns: Iterator[Any] = map(np.concatenate, zip(self, other, strict=True))
+        return Paths(*columns)
 
 
 class Moves(NamedTuple):

@@ -5,13 +5,13 @@ import sys
 from argparse import ArgumentParser
 
 from prefixflow.engine.doctor.findings import Subject
-from prefixflow.engine.doctor.report import DEVICE_HELP, JSON_HELP, MODEL_HELP, print_report
+from prefixflow.engine.doctor.report import print_report
 
 if __name__ == "__main__":
     parser = ArgumentParser(prog="python -m prefixflow.engine.doctor", description="Check this machine.")
-    parser.add_argument("--model", metavar="NAME", help=MODEL_HELP)
-    parser.add_argument("--device", metavar="NAME", help=DEVICE_HELP)
-    parser.add_argument("--json", action="store_true", help=JSON_HELP)
+    parser.add_argument("--model", metavar="NAME", help="a hub name or a folder; by default random weights")
+    parser.add_argument("--device", metavar="NAME", help="cpu, cuda, cuda:N or mps")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_args()
     try:
         sys.exit(0 if print_report(Subject(options.model, options.device), options.json) else 1)

@@ -9,10 +9,6 @@ from prefixflow.engine.doctor.checks import CHECKS, MACHINE, run_check
 from prefixflow.engine.doctor.findings import Finding, Status, Subject
 from prefixflow.engine.doctor.privacy import for_the_public
 
-MODEL_HELP = "A hub name or a folder. Default: random weights."
-DEVICE_HELP = "cpu, cuda or cuda:N. Default: a GPU if there is one."
-JSON_HELP = "Print one JSON object."
-
 _LINE = "{:<20}{:<9}{}"
 
 

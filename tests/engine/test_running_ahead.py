@@ -58,7 +58,7 @@ def test_answers_are_equal_and_all_tokens_are_counted(make_engine, llama, seed, 
         if len(counts) in failing_steps and counts[-1] > 1:
             raise torch.OutOfMemoryError
 
-    with forward_counter(model) as counts, model.model.rotary_emb.register_forward_pre_hook(allocate):
+    with forward_counter(model) as counts, model.get_input_embeddings().register_forward_pre_hook(allocate):
         completions = drain(engine, running)
     assert answers(running, completions) == answers(waiting, expected)
     assert bool(engine.discarded_tokens) == bool(failing_steps)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from prefixflow.engine import Request
-from prefixflow.engine.decoding.decoder import Reading
+from prefixflow.engine.decoding.decoder import AS_PROMISED, Reading
 from prefixflow.engine.request import Generation
 from prefixflow.pipeline.answers.decoders import Decoders
 from prefixflow.pipeline.answers.decoding import Decoding
@@ -27,10 +27,10 @@ def play(chat, end, decoding, picks):
     fitted, max_tokens = ThoughtFitter(chat, 512).fit(decoding, 1)
     decoders = Decoders(chat.tokenizer, {end})
     generation = Generation(Request(0, np.int32([5]), decoders.decoder(fitted.stored, max_tokens, 0)), 0)
-    fed, feeds, picks = [], generation.start(), iter(picks)
-    while feeds:
-        fed += feeds[0].tokens
-        feeds = generation.advance([Reading(next(picks))])
+    fed, feed, picks, pick = [], generation.start(), iter(picks), None
+    while feed:
+        fed += [pick] if feed is AS_PROMISED else feed.tokens
+        feed = generation.advance([Reading(pick := next(picks))])
     return decoders.outcome(fitted.stored, generation.completion), chat.tokenizer.decode(fed, control_tokens=True)
 
 
