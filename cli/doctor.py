@@ -9,7 +9,9 @@ from prefixflow.cli.exits import Status, exit_on_signal
 
 
 def doctor(
-    model: Annotated[str | None, Option(metavar="NAME", help="A hub name or a folder. Default: random weights.")] = None,
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="A hub name or a folder. Default: random weights.")
+    ] = None,
     device: options.Device = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
