@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from benchmarks.machine import describe_hardware
+from prefixflow.engine.measure.machine import describe_hardware
 
 MOST = 1.05
 """Of the engine's time without a child."""

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from benchmarks.machine import describe_hardware
 from prefixflow.engine import Sampling
 from prefixflow.engine.decoding.native import pick_natively
 from prefixflow.engine.decoding.picking import pick
 from prefixflow.engine.decoding.sampler import Sampler
 from prefixflow.engine.decoding.text import first_pick
+from prefixflow.engine.measure.machine import describe_hardware
 
 _PENALTIES = {"repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": 0.1}
 _SETTINGS = {

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.machine import describe_hardware, library_versions
+from prefixflow.engine.measure.machine import describe_hardware, library_versions
 
 ROWS, REPEATS = 10, 3
 WAYS = {"With Prefect": ([], 15), "--no-prefect": (["--no-prefect"], 8)}

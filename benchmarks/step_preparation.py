@@ -8,12 +8,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from benchmarks.machine import describe_hardware
 from benchmarks.shapes import make_workload
 from prefixflow.engine import Request, Sampling
 from prefixflow.engine.attention.tiles import Tiling
 from prefixflow.engine.decoding.decoder import Reading
 from prefixflow.engine.decoding.text import TextDecoder
+from prefixflow.engine.measure.machine import describe_hardware
 from prefixflow.engine.runners.buffers import StepLayout
 from prefixflow.engine.runners.graphs import BUCKETS
 from prefixflow.engine.scheduler import Batch, Scheduler

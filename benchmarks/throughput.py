@@ -14,7 +14,6 @@ from benchmarks.contenders.prefixflow_engine import PrefixflowEngine
 from benchmarks.contenders.transformers_generate import TransformersGenerate
 from benchmarks.contenders.vllm_peer import MODES, VllmPeer
 from benchmarks.errors import BenchmarkError
-from benchmarks.machine import describe_hardware, library_versions
 from benchmarks.options import parse_options
 from benchmarks.race import run_race
 from benchmarks.report import Report
@@ -23,6 +22,7 @@ from benchmarks.tables import read_workload
 from benchmarks.workload import Workload
 from prefixflow.engine import EngineError
 from prefixflow.engine.measure.ceiling import measure_ceiling
+from prefixflow.engine.measure.machine import describe_hardware, library_versions
 from prefixflow.engine.models.config import context_window, end_tokens
 from prefixflow.engine.models.loading import load_config, load_model
 

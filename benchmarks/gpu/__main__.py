@@ -16,8 +16,8 @@ from benchmarks.gpu.labelling import time_labelling
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.suite import FULL, TINY, Case, Suite
 from benchmarks.gpu.trials import BASELINE, OURS, count_need, release, time_contender
-from benchmarks.machine import library_versions
 from prefixflow.engine.measure.limits import measure_limits
+from prefixflow.engine.measure.machine import library_versions
 
 _KERNEL, _LABELLING = "attention alone", "labelling"
 _NO_CARD = "a CPU, as a check: no figure is a speed"

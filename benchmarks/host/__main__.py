@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.commits import environment_of
 from benchmarks.errors import BenchmarkError
-from benchmarks.machine import describe_hardware
+from prefixflow.engine.measure.machine import describe_hardware
 
 _CASES = ("7 labels", "77 labels", "JSON")
 _TARGET = 0.4

@@ -1,27 +1,26 @@
 """One timed job, on whichever prefixflow is on the path. It is a script, and uses nothing that older commits lack.
 
 The model is one random layer, 16 wide, under a real tokenizer, and the time inside it is left out. Its logits are
-raised for the tokens that follow the last one in some sample answer, so that it is about as sure as a trained model.
+raised for the tokens that would go on with some sample answer, so that it is about as sure as a trained model.
 """
 
 import gc
 import hashlib
 import json
-import math
 import random
 import sys
 import time
-from collections import Counter, defaultdict
-from itertools import pairwise
+from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from prefixflow.engine.runners.eager import EagerRunner
-from prefixflow.engine.step import Step
+from prefixflow.engine.step import Step, ranges
 from prefixflow.pipeline import Job, run_job
 
 _THINGS = ["card", "transfer", "refund", "account", "payment", "order", "invoice", "address", "pin", "fee", "balance"]
@@ -38,8 +37,8 @@ _FIELDS = {
     "is_urgent": {"type": "boolean"},
     "topic": {"enum": _THINGS},
 }
-_SURE = 25.0
-"""What a token's logit gains if it follows the last token in one sample answer."""
+_CONTEXT, _SURE = 4, 25.0
+"""A token that follows the last so many in some sample answer gains so much in its logit."""
 
 
 def task_and_answers(case: str, draws: random.Random) -> tuple[dict[str, Any], list[str]]:
@@ -57,7 +56,7 @@ def task_and_answers(case: str, draws: random.Random) -> tuple[dict[str, Any], l
         for _ in range(200)
     ]
     schema = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS)}
-    return {"schema": schema, "max_tokens": 80}, list(map(json.dumps, answers))
+    return {"schema": schema, "max_tokens": 120}, list(map(json.dumps, answers))
 
 
 class FreeModel:
@@ -66,10 +65,13 @@ class FreeModel:
     def __init__(self, tokenizer: Any, answers: list[str]) -> None:
         self.seconds = 0.0
         opening = tokenizer.apply_chat_template([{"role": "user", "content": "?"}], add_generation_prompt=True)
-        self._next: dict[int, dict[int, float]] = defaultdict(dict)
-        paths = [[opening.input_ids[-1], *tokenizer.encode(answer), tokenizer.eos_token_id] for answer in answers]
-        for (token, following), count in Counter(pair for path in paths for pair in pairwise(path)).items():
-            self._next[token][following] = _SURE + math.log(count)
+        self._next: dict[tuple[int, ...], set[int]] = defaultdict(set)
+        self._contexts: dict[int, tuple[int, ...]] = defaultdict(tuple)
+        """By slot: its token and the few before it."""
+        for answer in answers:
+            path = [*opening.input_ids[-_CONTEXT:], *tokenizer.encode(answer), tokenizer.eos_token_id]
+            for place in range(_CONTEXT, len(path)):
+                self._next[tuple(path[place - _CONTEXT : place])].add(path[place])
 
     def install(self) -> None:
         run = EagerRunner.__call__
@@ -78,20 +80,31 @@ class FreeModel:
             if sys._getframe(1).f_code.co_name != "_launch":  # A check at start-up.
                 return run(runner, step, picks)
             started, logits = time.perf_counter(), run(runner, step, picks)
-            last = step.tokens[step.logit_rows].tolist()
-            if places := [(row, token) for row, fed in enumerate(last) for token in self._next[fed]]:
-                logits[tuple(torch.tensor(places).T)] += torch.tensor([self._next[last[r]][t] for r, t in places])
+            contexts = self._contexts_after(step)
+            if places := [(row, token) for row, context in enumerate(contexts) for token in self._next[context]]:
+                logits[tuple(torch.tensor(places).T)] += _SURE
             self.seconds += time.perf_counter() - started
             return logits
 
         EagerRunner.__call__ = timed  # type: ignore[assignment,method-assign]
+
+    def _contexts_after(self, step: Step) -> list[tuple[int, ...]]:
+        blocks, before = step.blocks, np.full(len(step.tokens), -1)
+        counts = blocks.end_query - blocks.first_query
+        queries, block = ranges(blocks.first_query, counts), np.arange(len(counts)).repeat(counts)
+        offsets = step.positions[queries] - 1 - blocks.position[block]
+        has_it = (offsets >= 0) & (offsets < blocks.length[block])
+        before[queries[has_it]] = (blocks.slot[block] + offsets)[has_it]
+        for slot, earlier, token in zip(step.slots.tolist(), before.tolist(), step.tokens.tolist(), strict=True):
+            self._contexts[slot] = (*self._contexts[earlier], token)[-_CONTEXT:]
+        return [self._contexts[slot] for slot in step.slots[step.logit_rows].tolist()]
 
 
 def save_model(tokenizer: Any, folder: Path) -> None:
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     settings: dict[str, Any] = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, **sizes}
     torch.manual_seed(0)
-    LlamaForCausalLM(LlamaConfig(initializer_range=0.2, **settings)).save_pretrained(folder)
+    LlamaForCausalLM(LlamaConfig(initializer_range=0.5, **settings)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 

@@ -12,12 +12,12 @@ import polars as pl
 
 from benchmarks.contenders.vllm_peer import MODES, VllmPeer
 from benchmarks.errors import BenchmarkError
-from benchmarks.machine import describe_hardware, library_versions
 from benchmarks.options import positive
 from benchmarks.tasks.constrained_race import Contest, run_contest
 from benchmarks.tasks.labels import classification_job
 from benchmarks.tasks.slots import parsed, request_table, score_slots
 from prefixflow.engine import EngineError
+from prefixflow.engine.measure.machine import describe_hardware, library_versions
 from prefixflow.engine.models.config import context_window
 from prefixflow.engine.models.loading import load_config
 from prefixflow.pipeline import Job, JobError, RunError

@@ -33,7 +33,7 @@ def warnings(caplog, monkeypatch):
 
 def test_a_row_never_gets_the_labels_that_parquet_pads_its_struct_with(job, run):
     labels = [{"a": "?", "b": "?"}, {"the longest of labels": "?", "another long label": "?"}]
-    answers = run(job(pl.DataFrame({"prompt": ["x", "y"], "labels": labels}))).results["output"]
+    answers = run(job(pl.DataFrame([{"prompt": "x", "labels": own} for own in labels]))).results["output"]
     assert all(answer in own for answer, own in zip(answers, labels, strict=True))
 
 

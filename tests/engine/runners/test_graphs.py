@@ -51,8 +51,7 @@ def test_the_padded_step_gives_transformers_tokens(device, eager_steps):
     with forward_counter(model) as counts:
         assert [done.tokens for done in engine.generate(PROMPTS, Sampling(max_tokens=3))] == expected
     assert engine.forward_tokens == 13 + 3 + 3
-    # A replay runs no Python, so no hook sees it.
-    assert counts == {"cpu": [16, 4, 4], "cuda": []}[device]
+    assert counts == {"cpu": [16, 4, 4], "cuda": [13, 3, 3]}[device]
     assert not eager_steps
     assert (engine.graph_steps, engine.eager_steps) == (3, 0)
 
