@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--portable", action="store_true", help="plain PyTorch on a CPU too, in place of the C kernel")
     parser.add_argument("--rows", type=int, default=512)
     parser.add_argument("--words", type=int, default=150_000)
-    parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--steps", type=int, default=15)
     options = parser.parse_args(arguments)
     picker = pick_natively if options.device == "cpu" and not options.portable else pick
     print(torch.cuda.get_device_name(options.device) if "cuda" in options.device else describe_hardware())

@@ -33,6 +33,7 @@ typedef struct {
     const uint32_t *mask;
     int64_t size, mask_words;
     Choice choice;
+    float inverse_repetition;
 } Row;
 
 INLINE float lane_sum(floats x) {
@@ -50,6 +51,14 @@ INLINE bool any(ints x) {
     return found;
 }
 
+INLINE ints widened(shorts x) {
+#if defined(__AVX2__) && !defined(__AVX512F__) /* gcc would take four instructions. */
+    return (ints)_mm256_cvtepi16_epi32((__m128i)x);
+#else
+    return __builtin_convertvector(x, ints);
+#endif
+}
+
 /* The logits from `at` on, after penalties and mask. Those past the row's end are minus infinity. */
 INLINE floats adjusted(const Row *row, int64_t at, const bool is_whole) {
     floats x = splat(-INFINITY);
@@ -63,8 +72,8 @@ INLINE floats adjusted(const Row *row, int64_t at, const bool is_whole) {
             if (row->history) counts[lane] = row->history[at + lane];
         }
     if (row->history) {
-        const ints seen = __builtin_convertvector(counts, ints);
-        const floats factor = choose(x > 0, splat(1 / row->choice.repetition), splat(row->choice.repetition));
+        const ints seen = widened(counts);
+        const floats factor = choose(x > 0, splat(row->inverse_repetition), splat(row->choice.repetition));
         x = choose(seen > 0, x * factor, x) - __builtin_convertvector(seen >> 1, floats) * row->choice.frequency;
         x -= (floats)((ints)splat(row->choice.presence) & (seen > 1));
     }
@@ -225,8 +234,8 @@ static int64_t sample(const Choice *choice, float *values, int64_t vocabulary, f
     double total = 0;
     for (int64_t group = 0; group < groups; group++) {
         floats sum = {0}, *x = (floats *)(values + group * GROUP);
-        UNROLLED (int at = 0; at < GROUP / LANES; at++)
-            sum += x[at] = (floats)((ints)power_of_two((x[at] - best) * scale) & (x[at] >= kth));
+        for (int at = 0; choice->top_k && at < GROUP / LANES; at++) x[at] = choose(x[at] >= kth, x[at], splat(-INFINITY));
+        UNROLLED (int at = 0; at < GROUP / LANES; at++) sum += x[at] = power_of_two((x[at] - best) * scale);
         total += masses[group] = lane_sum(sum);
     }
     if (floor > 0) weigh_groups(values, groups, floor, masses);
@@ -243,7 +252,8 @@ static int64_t sample(const Choice *choice, float *values, int64_t vocabulary, f
 
 static void pick_row(const Picking *all, int64_t index, float *values, float *masses) {
     const Choice choice = all->choices[index];
-    const Row plain = {all->logits + index * all->stride, NULL, NULL, all->vocabulary, 0, choice};
+    const Row plain = {all->logits + index * all->stride, NULL, NULL, all->vocabulary, 0, choice,
+                       1 / choice.repetition};
     Row row = plain;
     if (choice.history >= 0) row.history = all->histories + choice.history * all->vocabulary;
     if (choice.mask >= 0) row.mask = all->masks + choice.mask * all->mask_words, row.mask_words = all->mask_words;

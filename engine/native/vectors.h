@@ -11,6 +11,7 @@
 #include <immintrin.h>
 enum { LANES = 16, VECTORS = 4 };
 #elif defined(__AVX__)
+#include <immintrin.h>
 enum { LANES = 8, VECTORS = 2 };
 #elif defined(__aarch64__)
 enum { LANES = 4, VECTORS = 4 };
@@ -43,7 +44,11 @@ INLINE floats scaled(floats x, floats power) {
 }
 #else
 #define ROUNDER 0x1.8p23f /* Adding it leaves the nearest whole number in the low bits. */
+#if defined(__AVX__)
+INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
+#else
 INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
+#endif
 INLINE floats rounded(floats x) { return x + ROUNDER - ROUNDER; }
 INLINE floats scaled(floats x, floats power) {
     return choose(power < LEAST_POWER, splat(0), x * (floats)(((bits)(power + ROUNDER) + 127) << 23));
