@@ -76,7 +76,7 @@ def _has_faulted(device: str) -> bool:
     import torch
 
     try:
-        if device != "cpu":
+        if device.startswith("cuda"):
             torch.cuda.synchronize(device)
     except RuntimeError:
         return True

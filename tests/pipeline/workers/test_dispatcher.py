@@ -152,6 +152,9 @@ def test_a_faulted_gpu_in_this_process_ends_the_run_with_advice(monkeypatch):
     crew.start(0)
     with pytest.raises(RunError, match=r"illegal memory access.*no new engine can start here.*--isolate off"):
         crew.receive()
+    crew = OwnCrew(SimpleNamespace(device="mps"))
+    crew.start(0)
+    assert isinstance(crew.receive()[1], Death)
 
 
 def test_engine_that_never_works_ends_the_run(make_job, run, monkeypatch):
