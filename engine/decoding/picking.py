@@ -90,7 +90,10 @@ def _nucleus_floor(weights: Tensor, top_p: Tensor) -> Tensor:
 
     Nothing is sorted: positive floats are in the order of their bits, so a histogram finds it a digit at a time.
     """
-    bits, wanted = weights.view(torch.int32), top_p * weights.sum(-1, keepdim=True)
+    # A card adds to one bin at a time, and top-k or a mask leaves nearly all weights 0. Those may go to any bins.
+    spread = torch.arange(weights.shape[1], dtype=torch.int32, device=weights.device) % 2**_DIGIT_BITS
+    bits = weights.view(torch.int32).where(weights > 0, spread * (1 + 2**_DIGIT_BITS + 4**_DIGIT_BITS))
+    wanted = top_p * weights.sum(-1, keepdim=True)
     floor = torch.zeros_like(wanted, dtype=torch.int32)
     for shift in (2 * _DIGIT_BITS, _DIGIT_BITS, 0):
         digits = (bits >> shift).bitwise_and_(2**_DIGIT_BITS - 1).long()
