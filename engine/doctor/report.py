@@ -39,7 +39,9 @@ def _entries(subject: Subject) -> Iterator[dict[str, Any]]:
     machine: dict[str, str | float] = {}
     for check in CHECKS:
         start = time.monotonic()
-        if check.needs_card and not str(machine.get("device", "cuda")).startswith("cuda"):
+        if machine and "device" not in machine:
+            finding = Finding(Status.SKIPPED, ["there is no such device"])
+        elif check.needs_card and not str(machine.get("device", "cuda")).startswith("cuda"):
             finding = Finding(Status.SKIPPED, ["needs a CUDA device"])
         else:
             finding = run_check(check, subject)

@@ -36,6 +36,14 @@ def test_nothing_private_is_printed(as_json, monkeypatch, capfd, tmp_path):
     assert "sig=" not in printed and str(tmp_path) not in printed and not errors
 
 
+def test_a_device_that_is_not_there_is_said_once(monkeypatch, capsys):
+    monkeypatch.setattr(report, "run_check", lambda check, subject: resolve_name(check.function)(subject))
+    assert not report.print_report(Subject(device="gpu"), as_json=True)
+    machine, *others = json.loads(capsys.readouterr().out)["checks"]
+    assert machine["status"] == "failed" and "unknown device 'gpu'" in machine["lines"][-1]
+    assert {check["status"] for check in others} == {"skipped"}
+
+
 def test_every_check_names_a_function():
     assert all(callable(resolve_name(check.function)) for check in CHECKS)
 
