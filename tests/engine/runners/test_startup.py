@@ -10,6 +10,7 @@ from prefixflow.engine.attention.backend import LayerKind
 from prefixflow.engine.attention.portable import PortableAttention
 from prefixflow.engine.attention.tile_shapes import Card
 from prefixflow.engine.attention.tiles import Tiling
+from prefixflow.engine.child import Child
 from prefixflow.engine.kv import LayerShape
 from prefixflow.engine.models.ops import TorchOps
 from prefixflow.engine.runners import startup
@@ -223,17 +224,24 @@ def test_triton_refuses_a_model_that_cannot_share(device):
         Engine(build_model("bloom").to(device), kv_memory=2**20, attention="triton")
 
 
-@pytest.mark.gpu
-def test_the_card_still_works_after_a_capture_that_the_driver_refused(llama, caplog):
+def answer_after_a_refused_capture():
     def wait_for_the_device(_, inputs):
         inputs[0].sum().item()
 
+    llama = build_model()
     llama.cuda().get_input_embeddings().register_forward_pre_hook(wait_for_the_device)
     engine = Engine(llama, kv_memory=2**20)
     assert (engine.attention, engine.forward) == ("triton", "fused")
-    assert "CUDA graphs cannot run this model" in caplog.text
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert_answers(engine, llama)
+
+
+@pytest.mark.gpu
+def test_the_card_still_works_after_a_capture_that_the_driver_refused(caplog):
+    """In a process of its own: PyTorch 2.11's allocator goes on as if capturing, which later tests would meet."""
+    with Child() as child:
+        child.call(answer_after_a_refused_capture, timeout=300)
+    assert "CUDA graphs cannot run this model" in caplog.text
 
 
 def test_triton_on_a_cpu_needs_the_interpreter(llama, monkeypatch):
