@@ -31,20 +31,6 @@ def _is_above_the_engine(item):
     return any(map(item.path.is_relative_to, _ABOVE_THE_ENGINE))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item):
-    """Above the engine, only a test marked `gpu` sees the host's card.
-
-    The others compare with float32 oracles, and count tokens inside this process. This is a hook and not a fixture so
-    that it also covers fixtures of a wider scope, and the servers and clusters that they start.
-    """
-    with pytest.MonkeyPatch.context() as patch:
-        if _is_above_the_engine(item) and not item.get_closest_marker("gpu"):
-            patch.setenv("CUDA_VISIBLE_DEVICES", "")
-            patch.setattr("torch.cuda.is_available", lambda: False)  # This process has read the variable already.
-        return (yield)
-
-
 @pytest.fixture(autouse=True)
 def own_cache_folder(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))

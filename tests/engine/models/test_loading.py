@@ -138,3 +138,8 @@ def test_choosing_the_device_and_dtype_takes_no_context_on_the_card():
         "choose_dtype(None, choose_device(None)); assert not torch._C._cuda_hasPrimaryContext(0)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_folder_that_is_not_there_is_not_looked_for_on_the_hub(tmp_path):
+    with pytest.raises(EngineError, match="there is no such folder"):
+        load_config(tmp_path / "absent", None)
