@@ -87,7 +87,7 @@ def test_it_imports_from_the_parents_path_and_not_the_working_folder(tmp_path, m
     (library / "sitecustomize.py").write_text("print('a greeting from the site', end='')")
     (tmp_path / "stray.py").write_text("")
     (tmp_path / "pickle.py").write_text("raise SystemExit(9)")
-    monkeypatch.setattr(sys, "path", [str(library), *(os.path.abspath(entry) for entry in sys.path)])  # noqa: PTH100
+    monkeypatch.setattr(sys, "path", [str(library), *(entry for entry in sys.path if entry not in ("", "."))])
     monkeypatch.chdir(tmp_path)
     with Child(environment={"PYTHONPATH": str(library)}) as child:
         child.call(run("import own_module"))
@@ -96,7 +96,7 @@ def test_it_imports_from_the_parents_path_and_not_the_working_folder(tmp_path, m
 
 
 UNGUARDED_SCRIPT = """
-import ctypes, os, sys, threading, time
+import ctypes, os, signal, sys, threading, time
 from functools import partial
 from prefixflow.engine.child import Child
 
@@ -104,6 +104,7 @@ children = []
 def start():
     children.append(Child())
     children[0].call(os.getpid)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it as ignored.
 thread = threading.Thread(target=start)
 thread.start()
 thread.join()

@@ -6,6 +6,7 @@ import torch
 from prefixflow.engine.attention.native import NativeAttention
 from prefixflow.engine.attention.portable import PortableAttention
 from prefixflow.engine.decoding.decoder import Read
+from prefixflow.engine.decoding.sampler import Sampler
 from prefixflow.engine.doctor import kernels, logits, machine, models, sampling, speed
 from prefixflow.engine.doctor.findings import Status, Subject, judged
 from prefixflow.engine.measure import ceiling
@@ -43,8 +44,8 @@ def no_norm(monkeypatch):
 
 
 def one_draw_for_all(monkeypatch):
-    read = sampling.read_logits
-    monkeypatch.setattr(sampling, "read_logits", lambda rows, reads: read(rows, [same(each) for each in reads]))
+    read = Sampler.read
+    monkeypatch.setattr(Sampler, "read", lambda own, rows, reads: read(own, rows, [same(each) for each in reads]))
 
     def same(each):
         return Read(each.sampling) if each.sampling.temperature else each

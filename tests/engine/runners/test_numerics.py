@@ -7,7 +7,7 @@ import torch
 from benchmarks.numerics import Sample, biased_qwen2, errors, narrowed, started
 from prefixflow.engine import Engine, Sampling, precision
 from prefixflow.engine.attention import portable
-from prefixflow.engine.models import plain
+from prefixflow.engine.decoding.sampler import Sampler
 from prefixflow.engine.runners.probe import TOLERANCE, Probe
 from prefixflow.engine.runners.startup import Startup
 from tests.engine.devices import DEVICES, KERNEL_DEVICES
@@ -90,13 +90,13 @@ def test_logits_keep_their_bias_cap_and_scale_and_are_never_rounded(architecture
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_nor_are_those_of_a_model_that_cannot_share(device, monkeypatch):
-    seen, read_logits = [], plain.read_logits
+    seen, read = [], Sampler.read
 
-    def record(logits, reads):
+    def record(sampler, logits, reads):
         seen.append(logits.clone())
-        return read_logits(logits, reads)
+        return read(sampler, logits, reads)
 
-    monkeypatch.setattr(plain, "read_logits", record)
+    monkeypatch.setattr(Sampler, "read", record)
     engine = Engine(build_model("bloom").to(device, torch.bfloat16))
     drain(engine, [engine.request(0, [3, 4], Sampling(max_tokens=2))])
     assert engine.attention == "transformers"
