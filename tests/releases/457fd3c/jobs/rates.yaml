@@ -1,0 +1,10 @@
+input: 3.0
+output: 15.0
+cache_read: 0.3
+cache_write: 3.75
+batch_discount: 0.5
+minimum_tokens: 64
+block_tokens: 1
+ttl_seconds: 300
+breakpoints: 4
+requests_per_minute: 600
