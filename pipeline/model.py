@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from prefixflow.engine.errors import EngineError
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.options import Options
+from prefixflow.pipeline.prompts.end_tokens import missing_end_tokens
 from prefixflow.pipeline.validation import user_path
 
 if TYPE_CHECKING:
@@ -43,6 +45,10 @@ class ModelInfo:
     tokens_per_second: float
     """A rough guess, good for sizing shards and nothing else."""
     tokenizer: "PreTrainedTokenizerFast"
+    end_tokens: frozenset[int]
+    """Each ends an answer or a label."""
+    added_end_tokens: frozenset[int]
+    """Those of them that the model's own settings lack. Answers depend on them; KV does not."""
 
     @property
     def stored_options(self) -> dict[str, Any]:
@@ -59,6 +65,7 @@ class ModelInfo:
         options: Options,
         adapter: str | None,
         model_options: dict[str, Any],
+        template_options: dict[str, Any],
     ) -> Self:
         """`folder` is what a path in `name` is relative to. Raises `JobError`."""
         name = name_or_folder(name, folder, "model")
@@ -98,6 +105,11 @@ class ModelInfo:
 
         suffixes = _MODEL_FILES | {".py"} if loading.hub["trust_remote_code"] else _MODEL_FILES
         text = config.get_text_config()
+        named = _named_end_tokens(name, commit, config, loading.token)
+        if tokenizer.eos_token_id is not None and (tuning or not named):  # An adapter may have learnt another.
+            named.add(tokenizer.eos_token_id)
+        missing = missing_end_tokens(named, tokenizer, template_options)
+        added = frozenset(token for token in missing if tuning or token < getattr(text, "vocab_size", token + 1))
         flops_per_token = 24 * getattr(text, "num_hidden_layers", 32) * getattr(text, "hidden_size", 4096) ** 2
         flops = _GPU_FLOPS if place.type == "cuda" else _CORE_FLOPS * max(1, (os.cpu_count() or 1) // options.workers)
         return cls(
@@ -113,6 +125,8 @@ class ModelInfo:
             kv_bytes_per_token=kv_elements_per_token(config) * precision.itemsize,
             tokens_per_second=flops / flops_per_token,
             tokenizer=tokenizer,
+            end_tokens=added | named,
+            added_end_tokens=added,
         )
 
 
@@ -144,6 +158,19 @@ def _load_tokenizer(
     elif settings := adapter.file("tokenizer_config.json"):
         own.chat_template = json.loads(settings.read_bytes()).get("chat_template") or own.chat_template
     return own
+
+
+def _named_end_tokens(name: str, commit: str | None, config: "PreTrainedConfig", token: str | None) -> set[int]:
+    """Those of the generation config, or else of the config."""
+    from transformers.utils.hub import cached_file
+
+    named = getattr(config, "eos_token_id", None)
+    with suppress(OSError, ValueError):  # transformers, too, does without the file.
+        if file := cached_file(name, "generation_config.json", revision=commit, token=token):
+            named = json.loads(Path(file).read_bytes()).get("eos_token_id")
+    if named is None:
+        named = getattr(config.get_text_config(), "eos_token_id", None)
+    return set([named] if isinstance(named, int) else named or ())
 
 
 def _listing_digest(folder: Path, suffixes: set[str]) -> str:

@@ -104,6 +104,7 @@ class Workload:
         job, options = self.job, self.options
         adapter = job.adapter and name_or_folder(with_date(job.adapter, self._day), job.folder, "adapter")
         inspect = partial(ModelInfo.inspect, options=options, adapter=adapter, model_options=job.model_options)
+        inspect = partial(inspect, template_options=job.chat_template_options)
         if options.model:
             revision = job.revision if options.model == job.model else None
             return inspect(with_date(options.model, self._day), revision, Path.cwd())

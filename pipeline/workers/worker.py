@@ -35,8 +35,7 @@ class WorkerSettings:
     kv_memory: int | None
     share: bool
     tokenizer: ModelTokenizer
-    end_token: int | None
-    """The tokenizer's, for a model that names none, and for an adapter, which may have learnt another."""
+    end_tokens: frozenset[int]
     attempt: str
     cache: CacheSettings | None
     """Where prefixes are stored, if they are."""
@@ -56,7 +55,7 @@ class WorkerSettings:
             kv_memory=options.kv_memory,
             share=options.cache != "off",
             tokenizer=workload.model_chat.tokenizer,
-            end_token=model.tokenizer.eos_token_id,
+            end_tokens=model.end_tokens,
             attempt=attempt,
             cache=cache,
             scope=model_scope(model),
@@ -105,10 +104,7 @@ class Worker:
             )
         except EngineError as error:
             raise JobError(str(error)) from None
-        end_tokens = engine.end_tokens
-        if settings.end_token is not None and (settings.adapter or not end_tokens):
-            end_tokens |= {settings.end_token}
-        self._decoders = Decoders(settings.tokenizer, end_tokens)
+        self._decoders = Decoders(settings.tokenizer, settings.end_tokens)
         self._attempt = settings.attempt
         self._backlog: deque[Planned] = deque()
         self._submitted: dict[int, Planned] = {}
