@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from prefixflow.engine.decoding.native import checked_native_picker
 from prefixflow.engine.decoding.sampler import Sampler
 from prefixflow.engine.decoding.settings import GREEDY, Sampling
 from prefixflow.engine.decoding.text import TextDecoder
-from prefixflow.engine.errors import EngineError, RequestError
+from prefixflow.engine.errors import EngineError, OutgrownError, RequestError
 from prefixflow.engine.loop import StepLoop, TokenCounts
 from prefixflow.engine.memory import is_out_of_memory
 from prefixflow.engine.models.config import context_window, end_tokens, rotary_switch
@@ -26,6 +27,7 @@ from prefixflow.engine.models.plain import PlainRunner
 from prefixflow.engine.prefixes import PrefixMover, PrefixStore
 from prefixflow.engine.request import Completion, Request
 from prefixflow.engine.runners.startup import Startup, on_device
+from prefixflow.engine.running import FIRST_ROOM
 from prefixflow.engine.scheduler import Scheduler
 from prefixflow.engine.tree import tree_order
 
@@ -91,6 +93,9 @@ class Engine:
         self._plain_queue: deque[Request] = deque()
         self._rotary_switch = rotary_switch(model.config)
         self._warned_of_switch = False
+        self._may_switch: dict[int, Request] = {}
+        """Requests on the tree whose answer, if it gets long enough, has to start again through transformers."""
+        self._switched: dict[int, Completion] = {}
 
         kind = self._device.type
         with on_device(self._device):
@@ -108,8 +113,9 @@ class Engine:
         self._scheduler = Scheduler(
             capacity, self._spans, share=share, max_tokens=max_tokens, max_reads=_STEP_READS[kind], depth=depth
         )
+        self._scheduler.admission.longest = self._rotary_switch
         if setup and share and prefixes:
-            self._scheduler.prefixes = PrefixMover(setup.pool, prefixes)
+            self._scheduler.admission.prefixes = PrefixMover(setup.pool, prefixes)
         sampler = Sampler(checked_native_picker()) if self.attention == "native" else Sampler()
         self._loop = StepLoop(self._scheduler, setup.runner, sampler, self._counts) if setup else None
 
@@ -176,7 +182,7 @@ class Engine:
 
     def follow(self, requests: Iterable[Request], released: Iterable[int]) -> None:
         """Queue requests ahead of all others, with the KV that they share kept, and end the hold of these ids."""
-        self._scheduler.follow(self._for_tree(requests), released)
+        self._scheduler.admission.follow(self._for_tree(requests), released)
 
     @torch.inference_mode()
     def step(self) -> list[Completion]:
@@ -184,10 +190,23 @@ class Engine:
         ended, self._refused = self._refused, []
         with on_device(self._device):
             if self._loop and (self._scheduler.running or self._scheduler.waiting):
-                ended += self._loop.step()
+                ended += filter(None, map(self._settle, self._loop.step()))
             elif self._plain and self._plain_queue:
-                ended.append(self._run_plain(self._plain, self._plain_queue.popleft()))
+                done = self._run_plain(self._plain, self._plain_queue.popleft())
+                ended.append(_after(first, done) if (first := self._switched.pop(done.id, None)) else done)
         return ended
+
+    def _settle(self, completion: Completion) -> Completion | None:
+        """What the scheduler ended, unless it is to run again."""
+        request = self._may_switch.pop(completion.id, None)
+        if not isinstance(completion.error, OutgrownError):
+            return completion
+        if request and completion.error.needed > (self._rotary_switch or 0):
+            self._warn_of_switch()
+            self._plain_queue.append(request)
+            self._switched[request.id] = completion
+            return None
+        return replace(completion, error=self._kv_error(completion.error.needed))
 
     def _run_plain(self, plain: PlainRunner, request: Request) -> Completion:
         try:
@@ -197,8 +216,9 @@ class Engine:
                 raise
             message = f"out of memory on a prompt of {len(request.prompt):,} tokens"
             return Completion(request.id, error=RequestError("out_of_memory", message))
-        self._counts.decode += completion.decode_tokens
-        self._counts.forward += completion.computed_tokens + completion.decode_tokens
+        tokens = completion.computed_tokens + completion.decode_tokens
+        self._counts.decode += tokens if request.id in self._switched else completion.decode_tokens
+        self._counts.forward += tokens
         return completion
 
     def _for_tree(self, requests: Iterable[Request]) -> list[Request]:
@@ -223,20 +243,35 @@ class Engine:
             raise RequestError("too_long", f"prompt and answer take {length:,} tokens; the window is {self._window:,}")
         if self._setup is None:
             return False
-        if self._rotary_switch and length > self._rotary_switch:
-            if not self._warned_of_switch:
-                self._warned_of_switch = True
-                logger.warning(
-                    "Past %d tokens this model's rotary scaling depends on the length, so longer requests run "
-                    "one at a time through transformers and share nothing.",
-                    self._rotary_switch,
-                )
+        if self._rotary_switch and len(prompt) + min(decoder.max_tokens, FIRST_ROOM) > self._rotary_switch:
+            self._warn_of_switch()
             return False
-        needed, capacity = len(prompt) + decoder.room, self._setup.capacity
-        if needed > capacity:
-            raise RequestError(
-                "kv_memory",
-                f"the request needs KV memory for {needed:,} tokens ({needed * self._setup.slot_bytes / 1e6:,.1f} MB), "
-                f"but the pool holds {capacity:,}: raise --kv-memory",
-            )
+        if (needed := len(prompt) + min(decoder.room, FIRST_ROOM)) > self._setup.capacity:
+            raise self._kv_error(needed)
+        if self._rotary_switch and length > self._rotary_switch:
+            self._may_switch[request.id] = request
         return True
+
+    def _warn_of_switch(self) -> None:
+        if not self._warned_of_switch:
+            self._warned_of_switch = True
+            logger.warning(
+                "Past %d tokens this model's rotary scaling depends on the length, so longer requests run "
+                "one at a time through transformers and share nothing.",
+                self._rotary_switch,
+            )
+
+    def _kv_error(self, needed: int) -> RequestError:
+        assert self._setup is not None
+        return RequestError(
+            "kv_memory",
+            f"the request needs KV memory for {needed:,} tokens ({needed * self._setup.slot_bytes / 1e6:,.1f} MB), "
+            f"but the pool holds {self._setup.capacity:,}: raise --kv-memory",
+        )
+
+
+def _after(first: Completion, second: Completion) -> Completion:
+    """The answer of a request's second run, with the work of both. Others may have used the first one's span."""
+    again = first.decode_tokens + second.computed_tokens + second.decode_tokens
+    shares = {name: getattr(first, name) for name in ("computed_tokens", "cached_tokens", "span", "uses")}
+    return replace(second, decode_tokens=again, **shares)

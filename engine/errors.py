@@ -15,3 +15,11 @@ class RequestError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+class OutgrownError(RequestError):
+    """An answer needs more slots than the tree can ever give it. The engine runs it elsewhere, or says why not."""
+
+    def __init__(self, needed: int) -> None:
+        super().__init__("kv_memory", f"the request needs KV memory for {needed:,} tokens")
+        self.needed = needed

@@ -7,9 +7,9 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
+from prefixflow.engine.admission import Restoration
 from prefixflow.engine.kv import KVPool
 from prefixflow.engine.request import Request
-from prefixflow.engine.scheduler import Restoration
 from prefixflow.engine.slots import Extent, cut
 from prefixflow.engine.step import ranges
 from prefixflow.engine.transfer import upload

@@ -52,7 +52,7 @@ class Completion:
     cached_tokens: int = 0
     """Prompt tokens that another request computed, or that came from the prefix store."""
     decode_tokens: int = 0
-    """Tokens run through the model after the prompt."""
+    """Tokens run through the model after the prompt, and all that had to run again."""
     decode_steps: int = 0
     """Times that the decoder went back to the model after its first logits."""
     span: int = 0
@@ -66,7 +66,7 @@ class Generation:
 
     __slots__ = ("_decoding", "completion")
 
-    def __init__(self, request: Request, span: int) -> None:
+    def __init__(self, request: Request, span: int = 0) -> None:
         self.completion = Completion(request.id, span=span)
         self._decoding = request.decoder.decode(request.prompt)
 

@@ -2,32 +2,66 @@
 
 from collections.abc import Sequence
 
-from prefixflow.engine.decoding.decoder import AS_PROMISED, Read, Reading
+from prefixflow.engine.decoding.decoder import AS_PROMISED, Feed, Read, Reading
+from prefixflow.engine.errors import OutgrownError
 from prefixflow.engine.request import Completion, Generation, Request, SpanUse
 from prefixflow.engine.tree import Node
+
+FIRST_ROOM = 256
+"""Slots that an answer starts with. It then grows by half each time, and by at least so many."""
 
 
 class Running:
     __slots__ = (
-        *("_end", "_in_flight", "_is_stale", "_readings", "_wasted"),
-        *("generation", "leaf", "position", "reads", "request", "seat", "tokens"),
+        *("_end", "_fed", "_is_stale", "_readings", "_run_again", "generation", "in_flight", "is_resumed", "leaf"),
+        *("position", "reads", "request", "room_end", "searched", "seat", "tokens"),
     )
+    leaf: Node
+    seat: int
+    room_end: int
+    """The position at which its slots end."""
+    tokens: Sequence[int]
+    """What waits for the model. A pick that the host has not seen is `~i`, for the last step's `i`-th read."""
+    reads: Sequence[Read]
+    """For the last of those tokens."""
+    searched: int
+    """Slots after those tokens that a label search may fill."""
 
-    def __init__(self, request: Request, leaf: Node, seat: int) -> None:
-        self.generation = Generation(request, leaf.span)
-        self.request, self.leaf, self.seat = request, leaf, seat
-        feed = self.generation.start()
-        self.tokens: Sequence[int] = [*request.prompt[leaf.start :].tolist(), *feed.tokens]
-        """What waits for the model. A pick that the host has not seen is `~i`, for the last step's `i`-th read."""
-        self.reads: Sequence[Read] = feed.reads
-        """For the last of those tokens."""
-        self.position = self.generation.completion.cached_tokens = leaf.start
-        """Of the first of them."""
-        self._end = len(request.prompt) + request.decoder.room
+    def __init__(self, request: Request, most_slots: int) -> None:
+        self.request, self.generation = request, Generation(request)
+        self.position = len(request.prompt)
+        """Of the first waiting token."""
+        self.in_flight = self._run_again = 0
+        self.is_resumed = False
+        self._end = min(len(request.prompt) + request.decoder.room, most_slots)
+        self._fed: list[int] = []
+        """All that follows the prompt, to run again if it is preempted."""
         self._readings: list[Reading] = []
-        self._in_flight = self._wasted = 0
         self._is_stale = False
         """The step in flight has a token of it that the decoder did not want after all."""
+        if self._take(self.generation.start()):
+            self._fed.clear()
+            self._take(Feed((), ()))
+
+    @property
+    def wanted_end(self) -> int:
+        needed = self.position + len(self.tokens) + self.searched
+        return min(self._end, needed + max(FIRST_ROOM, len(self._fed) // 2))
+
+    def take_seat(self, leaf: Node, seat: int, room_end: int) -> None:
+        self.leaf, self.seat, self.room_end = leaf, seat, room_end
+        self.tokens = [*self.request.prompt[leaf.start :].tolist(), *self._fed]
+        if self.is_resumed:
+            self._run_again += self.position - leaf.start
+        else:
+            completion = self.generation.completion
+            completion.span, completion.cached_tokens = leaf.span, leaf.start
+        self.position = leaf.start
+
+    def unseat(self) -> None:
+        """Call it while the path is still held, and with no step of its own in flight."""
+        self._count_uses()
+        self.is_resumed = True
 
     def launch_part(self, tokens: int, reads: int) -> None:
         """The first of its tokens and reads have gone to the model."""
@@ -40,7 +74,7 @@ class Running:
     def launch(self, last_read: int) -> None:
         """All that waited has gone to the model, in a step where its last read has this index."""
         self.position += len(self.tokens)
-        self._in_flight += 1
+        self.in_flight += 1
         if self.reads and (read := self.reads[-1]).is_promised and self.position < self._end:
             self.tokens, self.reads = (~last_read,), (read.following(),)
         else:
@@ -48,7 +82,7 @@ class Running:
 
     def receive(self, readings: list[Reading]) -> bool:
         """Hand the decoder what it asked for. Returns whether that ended the request."""
-        self._in_flight -= 1
+        self.in_flight -= 1
         if self._is_stale:
             self._is_stale = False
             return False
@@ -56,27 +90,43 @@ class Running:
             readings, self._readings = self._readings + readings, []
         feed = self.generation.advance(readings)
         if feed is AS_PROMISED:
-            if not self._in_flight:
-                self.tokens = (readings[-1].token,)
-            return False
-        if self._in_flight:
-            self._is_stale, self.position, self._wasted = True, self.position - 1, self._wasted + 1
-        if feed is None:
-            return True
-        self.tokens, self.reads = feed.tokens, feed.reads
-        return False
+            self._fed.append(readings[-1].token)
+            if self.in_flight:
+                return False
+            self.tokens = (readings[-1].token,)
+            return self._has_outgrown()
+        if self.in_flight:
+            self._is_stale, self.position, self._run_again = True, self.position - 1, self._run_again + 1
+        return feed is None or self._take(feed)
 
     def finish(self) -> Completion:
-        """The completion, with the spans that its cached tokens came from. Call it while the path is still held."""
+        """Call it while the path is still held."""
         completion, prompt_tokens = self.generation.completion, len(self.request.prompt)
-        cached = completion.cached_tokens
-        completion.computed_tokens = prompt_tokens - cached
-        completion.decode_tokens += self.position - prompt_tokens + self._wasted
+        completion.computed_tokens = prompt_tokens - completion.cached_tokens
+        completion.decode_tokens += self.position - prompt_tokens + self._run_again
+        self._count_uses()
+        return completion
+
+    def _take(self, feed: Feed) -> bool:
+        """Returns whether it is more than can ever have slots."""
+        self.tokens, self.reads = feed.tokens, feed.reads
+        self.searched = search.trie.size if feed.reads and (search := feed.reads[-1].search) else 0
+        self._fed += feed.tokens
+        return self._has_outgrown()
+
+    def _has_outgrown(self) -> bool:
+        if (needed := self.position + len(self.tokens) + self.searched) > self._end:
+            self.generation.completion.error = OutgrownError(needed)
+        return needed > self._end
+
+    def _count_uses(self) -> None:
+        """The spans that its cached tokens came from when it first ran."""
+        if self.is_resumed:
+            return
+        completion, node = self.generation.completion, self.leaf
         used: dict[int, int] = {}
-        node = self.leaf
         while parent := node.parent:
-            if node.start < cached:
+            if node.start < completion.cached_tokens:
                 used[node.span] = used.get(node.span, 0) + node.length
             node = parent
         completion.uses = list(map(SpanUse._make, reversed(used.items())))
-        return completion

@@ -1,28 +1,28 @@
 """Continuous batching over the prefix tree, in plain integers.
 
-Requests are admitted in depth-first order, each with slots for its uncached tokens and its longest answer, so nothing
-is preempted and nothing deadlocks. Work runs in order of admission, so a node is always filled before, or in the same
-step as, the tokens below it.
+Work runs in order of admission, so a node is always filled before, or in the same step as, the tokens below it.
+An answer that finds no slots to grow into waits for other requests to end, and nothing new starts meanwhile.
 """
 
 from bisect import bisect
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from prefixflow.engine.admission import Admission
 from prefixflow.engine.decoding.decoder import Read, Reading
 from prefixflow.engine.decoding.search import NO_MOVES, Floats
-from prefixflow.engine.request import Completion, Request
+from prefixflow.engine.request import Completion
 from prefixflow.engine.running import Running
 from prefixflow.engine.searching import Searching, SearchWork
 from prefixflow.engine.seats import Seats
-from prefixflow.engine.slots import Extent
 from prefixflow.engine.step import Scored, Step, StepBuilder, joined, ranges
-from prefixflow.engine.tree import Bookmark, Node, PrefixTree, Tokens
+from prefixflow.engine.tree import Node, PrefixTree
+
+_MOST_STARVED = 0.25
+"""Of the running requests, the share that may wait for slots. Past it, the youngest of them give theirs to the rest."""
 
 
 @dataclass(slots=True)
@@ -54,22 +54,6 @@ class Batch:
         return self.searches.scored if self.searches else None
 
 
-class Restoration(NamedTuple):
-    tokens: int
-    write: Callable[[list[Extent]], None]
-    """Puts their KV into these slots."""
-
-
-class Prefixes(Protocol):
-    """KV that is kept outside the pool."""
-
-    def find(self, request: Request, held: int) -> Restoration | None:
-        """The prompt's tokens from `held` on that need not be computed."""
-
-    def offer(self, request: Request, extents: list[Extent]) -> None:
-        """A request with something to keep has ended. These slots have its prompt."""
-
-
 class Scheduler:
     def __init__(
         self, capacity: int, spans: Iterator[int], *, share: bool, max_tokens: int, max_reads: int, depth: int = 1
@@ -81,30 +65,14 @@ class Scheduler:
         self.max_reads = max_reads
         """The most rows of logits in a step."""
         self.tree = PrefixTree(capacity)
-        self.prefixes: Prefixes | None = None
-        self.waiting: deque[Request] = deque()
         self.running: dict[Running, None] = {}
         self._seats = Seats(depth * max_reads)
+        self.admission = Admission(self.tree, self._seats, spans, share=share)
+        self.waiting = self.admission.waiting
         self._searching = Searching(self._seats)
         self._fed: dict[Running, None] = {}
         """The running requests that are not searching. Those that are past their prompt come first."""
-        self._spans = spans
-        self._share = share
-        # In depth-first order the next prompt shares most with the last one, so that path is kept for it.
-        self._last = Bookmark(self.tree)
-        self._pins: dict[Request, Bookmark] = {}
-        """For each follow-up, what it shares. These are the first of `waiting`."""
-        self._held: dict[int, Node] = {}
         self.is_stalled = False
-
-    def follow(self, requests: Sequence[Request], released: Iterable[int]) -> None:
-        for request in requests:
-            self.waiting.insert(len(self._pins), request)
-            self._pins[request] = pin = Bookmark(self.tree)
-            pin.move(self._match(self.tree.path_of(request.prompt, request.fence)))
-        for id in released:
-            if leaf := self._held.pop(id, None):
-                self.tree.release(leaf)
 
     def schedule(self) -> Batch | None:
         """The next step, if any work is ready. Until `commit`, a step that fails can be scheduled again.
@@ -126,13 +94,13 @@ class Scheduler:
         starts = [
             (running, search, end - 1)
             for running, end in zip(work.rows[: len(work.rows) - work.is_cut], work.read_ends, strict=False)
-            if running.reads and (search := running.reads[-1].search)
+            if running.searched and (search := running.reads[-1].search)
         ]
         searches = None
         if starts or moved:
             searches = self._searching.work(moves, step.slots[len(step.slots) - moved :], starts, len(work.reads))
         prefills = zip(work.rows[decoding:], work.counts[decoding:], strict=True)
-        prompt_tokens = sum(min(count, running.leaf.end - running.position) for running, count in prefills)
+        prompt_tokens = sum(min(count, row.leaf.end - row.position) for row, count in prefills if not row.is_resumed)
         return Batch(step, work, searches, len(step.tokens) - prompt_tokens)
 
     def commit(self, batch: Batch) -> None:
@@ -167,10 +135,14 @@ class Scheduler:
 
     def _choose(self, tokens_left: int, reads_left: int) -> Work:
         """The last row is cut where a budget ends."""
-        work = Work()
+        work, budgets = Work(), (tokens_left, reads_left)
+        starved: list[Running] = []
         rows, counts, reads, read_ends = work.rows, work.counts, work.reads, work.read_ends
-        for running in chain(self._fed, self._admitted()) if tokens_left and reads_left else ():
+        for running in chain(self._fed, self._admitted(starved)) if tokens_left and reads_left else ():
             if not (count := len(running.tokens)):
+                continue
+            if running.position + count + running.searched > running.room_end and not self.admission.extend(running):
+                starved.append(running)
                 continue
             rows.append(running)
             reads += running.reads
@@ -185,18 +157,27 @@ class Scheduler:
             read_ends.append(len(reads))
             work.is_cut = over > 0
             break
+        if self._preempt(starved) and not rows:
+            return self._choose(*budgets)
         return work
 
-    def _admitted(self) -> Iterator[Running]:
+    def _admitted(self, starved: list[Running]) -> Iterator[Running]:
         """New requests, for as long as the caller wants more and they fit."""
-        while self.waiting and len(self.running) < self._seats.count:
-            if admitted := self._admit(self.waiting[0]):
-                if pin := self._pins.pop(self.waiting.popleft(), None):
-                    pin.drop()
-                self.running[admitted] = self._fed[admitted] = None
-                yield admitted
-            elif self.running or self._held or not self._give_up_a_path():
-                return
+        while self.waiting and not starved and not self._seats.is_full and (admitted := self.admission.admit()):
+            self.running[admitted] = self._fed[admitted] = None
+            yield admitted
+
+    def _preempt(self, starved: list[Running]) -> bool:
+        idle = [running for running in starved if not running.in_flight]
+        if len(idle) <= _MOST_STARVED * len(self.running):
+            return False
+        while idle:
+            if self.admission.extend(idle[0]):
+                del idle[0]
+                continue
+            self.admission.preempt(youngest := idle.pop())
+            del self.running[youngest], self._fed[youngest]
+        return True
 
     def _lay_out_decodes(self, work: Work, rows: int) -> Step:
         """The first `rows` rows, which are past their prompts."""
@@ -206,50 +187,11 @@ class Scheduler:
         reads = np.diff(work.read_ends[:rows], prepend=0)
         return self._seats.lay_out(seats, positions, counts, tokens, ranges(counts.cumsum() - reads, reads))
 
-    def _give_up_a_path(self) -> bool:
-        """Only follow-ups that have yet to start fill the pool. The last of them computes its prompt again."""
-        marks = [*reversed(self._pins.values())][:-1]
-        mark = next((mark for mark in [self._last, *marks] if mark.node is not self.tree.root), None)
-        if mark:
-            mark.drop()
-        return mark is not None
-
-    def _match(self, prompt: Tokens) -> Node:
-        # The last token always runs, because its logits are needed.
-        splits, cached = self.tree.splits, self.tree.match(prompt[: -1 if self._share else 0])
-        if self.tree.splits > splits:
-            self._seats.split_at(sum(cached.extents[-1]))
-        return cached
-
-    def _admit(self, request: Request) -> Running | None:
-        prompt, room = self.tree.path_of(request.prompt, request.fence), request.decoder.room
-        mark = self._pins.get(request, self._last)
-        mark.move(cached := self._match(prompt))
-        spare = request.hold if mark is self._last and (self.running or self._held) else 0
-        if len(prompt) - cached.end + room + spare > self.tree.slots.available:
-            return None
-        if self.prefixes and (found := self.prefixes.find(request, cached.end)):
-            # Its span is no request's, so its tokens are charged to none.
-            cached = self.tree.grow(cached, prompt[cached.end :][: found.tokens].copy(), 0, next(self._spans))
-            cached.is_leaf = False
-            mark.move(cached)
-            found.write(cached.extents)
-        leaf = self.tree.grow(cached, prompt[cached.end :].copy(), room, next(self._spans))
-        mark.move(self.tree.hold(leaf))
-        return Running(request, leaf, self._seats.take(leaf))
-
     def _retire(self, running: Running) -> Completion:
         completion = running.finish()
-        if self.prefixes and running.request.keep and not completion.error:
-            path = reversed(list(running.leaf.path()))
-            self.prefixes.offer(running.request, [extent for node in path for extent in node.extents])
+        self.admission.retire(running)
         del self.running[running]
         self._fed.pop(running, None)
-        self._seats.release(running.seat)
-        if running.request.hold:
-            self._held[running.request.id] = running.leaf
-        else:
-            self.tree.release(running.leaf)
         return completion
 
 

@@ -21,6 +21,10 @@ class Seats:
     def __len__(self) -> int:
         return len(self._leaves)
 
+    @property
+    def is_full(self) -> bool:
+        return not self._free
+
     def take(self, leaf: Node) -> int:
         seat = self._free.pop()
         self._leaves[seat], self._is_known[seat] = leaf, False
@@ -29,6 +33,10 @@ class Seats:
     def release(self, seat: int) -> None:
         del self._leaves[seat]
         self._free.append(seat)
+
+    def forget(self, seat: int) -> None:
+        """Its leaf has gained slots."""
+        self._is_known[seat] = False
 
     def split_at(self, slot: int) -> None:
         """A node was split before `slot`. Rows whose extents follow suit can share their blocks with later rows."""

@@ -118,6 +118,11 @@ class PrefixTree:
         parent.children[prompt.item(0)] = leaf
         return self.hold(leaf)
 
+    def free_room(self, leaf: Node) -> None:
+        """Its answer is over, and its prompt stays."""
+        leaf.extents, room = cut(leaf.extents, leaf.length)
+        self.slots.release(room)
+
     def hold(self, node: Node) -> Node:
         node.holds += 1
         return node

@@ -75,6 +75,17 @@ def test_a_request_that_cannot_fit_the_pool_alone_names_the_option(llama):
     assert "--kv-memory" in str(completions[1].error)
 
 
+def test_answers_that_outgrow_their_room_equal_generate_until_the_pool_is_too_small(llama, monkeypatch):
+    for module in ("engine", "running"):
+        monkeypatch.setattr(f"prefixflow.engine.{module}.FIRST_ROOM", 2)
+    prompts, engine = [[1, 2, 3, last] for last in range(6)], Engine(llama, kv_memory=kv_memory_for(llama, 30))
+    completions = engine.generate(prompts, Sampling(max_tokens=20))
+    assert [done.tokens for done in completions] == [generated(llama, prompt, 20) for prompt in prompts]
+    assert engine.decode_tokens > 6 * 19
+    (done,) = engine.generate(prompts[:1], Sampling(max_tokens=40))
+    assert type(done.error) is RequestError and "the pool holds 30: raise --kv-memory" in done.error.message
+
+
 def test_a_pool_larger_than_memory_is_refused(llama):
     with pytest.raises(EngineError, match="lower --kv-memory"):
         Engine(llama, kv_memory=2**62)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from prefixflow.engine import Request, Sampling
+from prefixflow.engine import Request, Sampling, running
 from prefixflow.engine.decoding.decoder import Read, Reading
 from prefixflow.engine.decoding.labels import LabelScores, LabelSearch, LabelTrie
 from prefixflow.engine.decoding.text import TextDecoder
@@ -85,7 +85,7 @@ def random_decoder(rng):
 class Run:
     """Random decoders below a random tree, in a pool and with budgets that range from the least to plenty."""
 
-    def __init__(self, seed, *, share=True, in_order=True, failure_rate=0.0, ahead=False):
+    def __init__(self, seed, *, share=True, in_order=True, failure_rate=0.0, ahead=False, spare=(0, 30, 2000)):
         self._failure_rate, self.decode_tokens = failure_rate, 0
         self._rng = rng = random.Random(seed)
         self.prompts = random_prompts(rng, rng.randint(1, 16), vocabulary=3, longest_run=8)
@@ -94,7 +94,7 @@ class Run:
         self.decoders = [random_decoder(rng) for _ in self.prompts]
         requests = [Request(id, np.int32(prompt), self.decoders[id]) for id, prompt in enumerate(self.prompts)]
         self.scheduler = scheduler = Scheduler(
-            max(len(request.prompt) + request.decoder.room for request in requests) + rng.choice([0, 30, 2000]),
+            max(len(request.prompt) + request.decoder.room for request in requests) + rng.choice(spare),
             itertools.count(),
             share=share,
             max_tokens=rng.choice([1, 3, 10, 500]),
@@ -160,6 +160,53 @@ def test_every_query_sees_exactly_its_own_path_and_every_token_is_counted_once(o
         assert run.model.forward_tokens == sum(done.computed_tokens + done.decode_tokens for done in run.completions)
         assert run.decode_tokens == sum(done.decode_tokens for done in run.completions)
     assert bool(guesses) == ahead
+
+
+@pytest.mark.parametrize(("options", "ahead"), [({}, True), ({"share": False}, False), ({"failure_rate": 0.05}, True)])
+def test_answers_that_grow_wait_or_are_preempted_stay_the_same(options, ahead, monkeypatch):
+    monkeypatch.setattr(running, "FIRST_ROOM", 1)
+    preempted, unseat = [], running.Running.unseat
+    monkeypatch.setattr(running.Running, "unseat", lambda row: (preempted.append(row), unseat(row)))
+    for seed in range(150):
+        run = Run(seed, ahead=ahead, spare=(3, 10), **options)
+        for prompt, decoder, completion in zip(run.prompts, run.decoders, run.completions, strict=True):
+            assert completion.error is None
+            assert completion.computed_tokens + sum(use.length for use in completion.uses) == len(prompt)
+            if isinstance(decoder, TextDecoder):
+                assert completion.tokens == answer_to(prompt, decoder)
+            elif isinstance(decoder, RandomFeeds):
+                assert decoder.readings and all(reading.logprobs == path for path, reading in decoder.readings)
+        assert run.model.forward_tokens == sum(done.computed_tokens + done.decode_tokens for done in run.completions)
+        assert run.decode_tokens == sum(done.decode_tokens for done in run.completions)
+        assert run.scheduler.tree.slots.capacity - run.scheduler.tree.slots.available <= max(map(len, run.prompts))
+    assert len(preempted) > 10
+
+
+def answer_lengths(lengths, limit, capacity):
+    """Runs answers of these lengths. Gives their completions and each step's rows."""
+    scheduler = Scheduler(capacity, itertools.count(), share=True, max_tokens=8192, max_reads=1000)
+    for id, length in enumerate(lengths):
+        decoder = TextDecoder(Sampling(max_tokens=limit), (), lambda answer, length=length: len(answer) == length)
+        scheduler.waiting.append(Request(id, np.int32([id] * 40), decoder))
+    completions, rows = [], []
+    while batch := scheduler.schedule():
+        scheduler.commit(batch)
+        rows.append(len(batch.work.rows))
+        completions += scheduler.deliver(batch, [Reading(7)] * len(batch.reads), np.empty(0))
+    return sorted(completions, key=lambda done: done.id), rows
+
+
+def test_a_high_limit_does_not_shrink_the_batch():
+    lengths = [5 + id % 30 for id in range(100)]
+    assert answer_lengths(lengths, 4096, 9000)[1] == answer_lengths(lengths, 257, 9000)[1]
+
+
+def test_long_answers_in_a_full_pool_run_little_twice_and_only_what_cannot_fit_fails():
+    lengths = [random.Random(id).choice([30, 100, 300, 900]) for id in range(60)]
+    *fitting, endless = answer_lengths([*lengths, 4000], 4096, 3000)[0]
+    assert [len(done.tokens) for done in fitting] == lengths
+    assert sum(done.decode_tokens for done in fitting) < 1.5 * sum(lengths)
+    assert (endless.error.code, endless.error.needed) == ("kv_memory", 3001)
 
 
 def test_each_token_of_the_tree_is_computed_once_however_small_the_pool():
@@ -231,7 +278,7 @@ def follow_through(seed, capacity, hold):
             parent, first = unanswered.pop(), -len(prompts)
             own = {first - index: prompts[parent][:-1] + [6 + index] * 12 for index in range(rng.randint(0, 3))}
             prompts |= own
-            scheduler.follow([Request(id, np.int32(prompt), decoder) for id, prompt in own.items()], [parent])
+            scheduler.admission.follow([Request(id, np.int32(prompt), decoder) for id, prompt in own.items()], [parent])
     assert {id: each.tokens for id, each in done.items()} == {id: answer_to(p, decoder) for id, p in prompts.items()}
     return [completion for completion in done.values() if completion.id < 0]
 

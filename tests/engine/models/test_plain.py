@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from prefixflow.engine import Engine, Request, Sampling
+from prefixflow.engine.decoding.text import TextDecoder
 from tests.engine.oracle import (
     TOLERANCE,
     Recorder,
@@ -96,6 +97,19 @@ def test_dynamic_rope_equals_generate_whatever_ran_before():
         expected = torch.cat(output.logits).log_softmax(-1)
         torch.testing.assert_close(torch.tensor(recorder.logprobs), expected, atol=TOLERANCE, rtol=0)
         assert (done.computed_tokens, done.decode_tokens) == (length, 5)
+
+
+def test_an_answer_leaves_the_tree_only_if_it_passes_the_switch(monkeypatch):
+    expected = Engine(dynamic_rope_model(), kv_memory=2**20).generate([[1, 2, 3]], Sampling(max_tokens=40))[0].tokens
+    for module in ("engine", "running"):
+        monkeypatch.setattr(f"prefixflow.engine.{module}.FIRST_ROOM", 2)
+    engine, sampling = Engine(dynamic_rope_model(), kv_memory=2**20), Sampling(max_tokens=40)
+    decoders = [TextDecoder(sampling, ()), TextDecoder(sampling, (), lambda answer: len(answer) == 4)]
+    long, short = drain(engine, [Request(id, np.int32([1, 2, 3]), decoder) for id, decoder in enumerate(decoders)])
+    assert (long.tokens, short.tokens) == (expected, expected[:4])
+    assert (short.cached_tokens, short.uses) == (2, [(long.span, 2)])
+    assert engine.decode_tokens == long.decode_tokens + short.decode_tokens > 39 + 3
+    assert engine.forward_tokens == engine.decode_tokens + long.computed_tokens + short.computed_tokens
 
 
 def test_running_out_of_memory_fails_only_that_request():
