@@ -35,6 +35,7 @@ def plan(
     raw: options.Raw = False,
     date: options.Date = None,
     cache: options.Cache = None,
+    cache_dir: options.CacheDir = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     price: options.Price = None,
@@ -42,7 +43,7 @@ def plan(
 ) -> None:
     """Count a job's tokens, its reuse and its cost, without loading weights."""
     given = options.given(model=model, input=input, limit=limit, max_tokens=max_tokens, raw=raw, date=date, cache=cache)
-    given |= options.given(device=device, dtype=dtype, price=price, hourly_price=hourly_price)
+    given |= options.given(cache_dir=cache_dir, device=device, dtype=dtype, price=price, hourly_price=hourly_price)
     given |= options.given(encoding=encoding, separator=separator, sheet=sheet)
     with exit_on_signal(), exit_on_error():
         from prefixflow.pipeline import plan_job
@@ -55,15 +56,17 @@ def plan(
 
 
 def _print_plan(planned: Mapping[str, Any]) -> None:
-    prompt, computed = planned["prompt_tokens"], planned["computed_tokens"]
+    prompt, computed, skipped = (planned[f"{kind}_tokens"] for kind in ("prompt", "computed", "skipped"))
+    reused, stored = prompt - computed - skipped, planned["stored_requests"]
     print_figures(
         f"Plan ({planned['layout'] or 'request table'})",
         [
             ("rows", f"{planned['rows']:,}", f"{planned['failed_rows']:,} will fail"),
-            ("requests", f"{planned['requests']:,}", ""),
+            ("requests", f"{planned['requests']:,}", f"{stored:,} have a stored result" if stored else ""),
             ("prompt tokens", f"{prompt:,}", ""),
             ("  to compute", f"{computed:,}", share(computed, prompt)),
-            ("  to reuse", f"{prompt - computed:,}", share(prompt - computed, prompt)),
+            ("  to reuse", f"{reused:,}", share(reused, prompt)),
+            *([("  to skip", f"{skipped:,}", f"{share(skipped, prompt)}, stored or repeated")] if skipped else []),
         ],
     )
     print_table(

@@ -67,7 +67,7 @@ def compare_job(
     if "cache" in options or (sample is not None and sample < 1):
         raise JobError("compare sets --cache itself" if "cache" in options else "--sample: must be at least 1")
     workload = Workload(job, Options.of(**options))
-    load_prices(pricing.price, datetime.date.today())  # A wrong price is refused before the runs, not after.
+    load_prices(pricing.price, datetime.datetime.now(datetime.UTC))  # Refused before the runs, not after.
     output = output or Path("runs", f"{workload.job.name}-compare-{short_name(fingerprint(workload))}")
     if isinstance(path := locate(output, workload.chat.date), Url):
         raise JobError(f"compare writes to a local folder, not to {path}: choose one with --output")
@@ -164,10 +164,8 @@ def _same_answers(off: RunResult, on: RunResult) -> float | None:
 def _extrapolate(off: dict[str, Any], on: dict[str, Any], whole: Planner, picked: set[int]) -> dict[str, Any]:
     """Prefill time grows with the tokens that the first round computes, and decode time with the rows."""
     traffic = whole.traffic
-    chosen = np.flatnonzero(np.isin(traffic.row, list(picked)))
-    # Two requests of the sample share the least that any neighbors between them do.
-    shared = np.minimum.reduceat(traffic.shared[: chosen[-1] + 1], chosen[:-1] + 1).sum() if len(chosen) > 1 else 0
-    total, sampled = traffic.length.sum(), traffic.length[chosen].sum()
+    chosen = traffic.only(np.isin(traffic.row, list(picked)))
+    total, sampled, shared = traffic.length.sum(), chosen.length.sum(), chosen.shared.sum()
 
     def seconds(run: dict[str, Any], growth: float) -> float:
         decode = run["seconds"]["decode"] * len(np.unique(traffic.row)) / len(picked)

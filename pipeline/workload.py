@@ -121,10 +121,10 @@ class Workload:
     def model_chat(self) -> ModelChat:
         return ModelChat(self.model.tokenizer, self.job.chat_template_options, self.options.raw)
 
-    def with_chat(self, chat: ChatFormat) -> Self:
-        """The same job, as another tokenizer counts it."""
+    def with_chat(self, chat: ChatFormat, window: int | None) -> Self:
+        """The same job, as another tokenizer counts it, or in another window."""
         other = copy(self)
-        other._use(chat, self.window.size)
+        other._use(chat, window)
         return other
 
     def with_layout(self, layout: Layout) -> Self:

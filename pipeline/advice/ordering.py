@@ -10,6 +10,10 @@ from prefixflow.pipeline.prompts.encoding import shared_length
 from prefixflow.pipeline.tasks.task import RowTask
 
 _SENTENCES_TRIED = 4
+_STAMP = re.compile(r".{0,24}\d")
+"""A time or an id, as opposed to a question."""
+_FIXED_TEXT, _FIXED_AFTER_STAMP = 100, 8
+"""The characters from which text counts as fixed, though a document follows. Behind a question, fewer are a caption."""
 _LINE_END, _PARAGRAPH_END = re.compile(r"\n+"), re.compile(r"\n\s*\n")
 
 
@@ -55,7 +59,9 @@ def _best_move(sample: Sample, task: RowTask, members: list[int]) -> tuple[str, 
     before, after = _flat(conversations), _flat(list(moved.values()))
     if (saved := tree_size(before) - tree_size(after)) <= 0:
         return None
-    is_static = (_common_length(after) - _common_length(before)) * (len(members) - 1) >= saved / 2
+    fixed = _common_length(after) - _common_length(before) + fork - start
+    is_stamp = all(_STAMP.match(content, fork) for content in contents)
+    is_static = fixed >= (_FIXED_AFTER_STAMP if is_stamp else _FIXED_TEXT) or fixed * (len(members) - 1) >= saved / 2
 
     column = sample.column_at(members, turn, fork)
     job = sample.workload.job

@@ -14,14 +14,15 @@ from prefixflow.pipeline.workload import Workload
 
 
 class Cascade:
-    def __init__(self, workload: Workload, run_id: str) -> None:
+    def __init__(self, workload: Workload, run_id: str = "") -> None:
+        """Without a run it only looks for exact answers: it starts no cache, and loads no model."""
         self._workload, self._run_id = workload, run_id
         self._settings = workload.cache_settings
-        self._database = Database(self._settings.folder)
+        self._database = Database(self._settings.folder, create=bool(run_id))
         self._results = ResultStore(self._database, self._settings, workload.model.name)
         self._keys = Keys(workload)
         self._semantic = None
-        if settings := workload.job.semantic_cache:
+        if run_id and (settings := workload.job.semantic_cache):
             check_packages()
             from prefixflow.pipeline.caches.semantic.layer import SemanticLayer
 

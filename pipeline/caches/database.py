@@ -79,15 +79,16 @@ def cache_folder(given: str | Path | None) -> Path:
 
 
 class Database:
-    def __init__(self, folder: Path, strict: bool = False) -> None:
+    def __init__(self, folder: Path, strict: bool = False, create: bool = True) -> None:
         """With `strict`, a fault is a `RunError`."""
-        self.folder, self._strict = folder, strict
+        self.folder, self._strict, self._create = folder, strict, create
         self._connection: sqlite3.Connection | None = None
         self._reads = self._writes = True
 
     def read(self, query: Callable[[sqlite3.Connection], Result]) -> Result | None:
         try:
-            return query(self._connected()) if self._reads else None
+            can_read = self._reads and (self._create or (self.folder / FILE_NAME).exists())
+            return query(self._connected()) if can_read else None
         except (sqlite3.Error, OSError) as error:
             self._reads = self._writes = False
             self._report("cannot be read", error, "Going on without it")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,15 @@ SCENARIOS = {
     "batch_uncached": "batch API, no caching",
     "batch_planned_order": "batch API, caching, prefixflow's order",
 }
+
+
+def as_billed(traffic: Traffic, price: Price, *, measured: bool = False) -> Traffic:
+    """The requests as the provider sees them: in its tokens, with its thoughts, and parted by their heads."""
+    traffic = traffic.by_head()
+    lengths = {"length": traffic.length, "shared": traffic.shared}
+    lengths |= {"output": traffic.output} if measured else {}  # A limit is in the provider's tokens as it stands.
+    traffic = replace(traffic, **{k: (v * price.token_ratio).round().astype(np.int64) for k, v in lengths.items()})
+    return replace(traffic, output=traffic.output + np.where(traffic.thinks, 0, price.thinking_tokens))
 
 
 def bill(traffic: Traffic, price: Price) -> dict[str, Dollars]:
@@ -42,7 +52,14 @@ def answers_usd(traffic: Traffic, price: Price) -> float:
 
 
 def describe(
-    price: Price, totals: Mapping[str, float], *, exact_tokens: bool, measured: bool, failed_rows: int = 0
+    price: Price,
+    totals: Mapping[str, float],
+    *,
+    exact_tokens: bool,
+    measured: bool,
+    failed_rows: int = 0,
+    skipped_requests: int = 0,
+    is_parted: bool = False,
 ) -> dict[str, Any]:
     """A price's entry in `plan --json` and in reports. `totals` has the dollars of each scenario."""
     notes = []
@@ -52,6 +69,17 @@ def describe(
         notes.append("Caching costs more than none here: writing to the cache is dearer, and too little is read back.")
     if failed_rows:
         notes.append(f"Requests that cannot run are not priced. Rows with one: {failed_rows:,}.")
+    if skipped_requests:
+        notes.append(f"Requests that were answered before, or repeat another, are not priced: {skipped_requests:,}.")
+    if is_parted and price.rules:
+        notes.append("Requests with different schemas or tools share no prefix at a provider.")
+    if price.token_ratio != 1:
+        notes.append(f"This model is taken to count {price.token_ratio:g} tokens for each that is counted here.")
+    if price.thinking_tokens:
+        notes.append(
+            f"This model always thinks: {price.thinking_tokens:,} output tokens a request are assumed for that, "
+            "unless the job thinks itself."
+        )
     return {
         "model": price.name,
         **{f"usd_{scenario}": totals.get(scenario) for scenario in SCENARIOS},
@@ -59,7 +87,7 @@ def describe(
         "output_tokens": "measured" if measured else "assumed",
         "rules": price.source,
         "rules_in_use": price.rules and str(price.rules),
-        "notes": notes,
+        "notes": [*notes, *price.notes],
     }
 
 

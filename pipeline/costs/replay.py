@@ -26,12 +26,18 @@ def replay(traffic: Traffic, rules: CacheRules, sequence: Iterable[int]) -> Usag
     usage = Usage(np.zeros_like(traffic.length), np.zeros_like(traffic.length))
     lifetime = rules.ttl_seconds * rules.requests_per_minute / 60
     last_sent: dict[Branch, int] = {}
+    stored: set[Branch] = set()
     lengths = traffic.length.tolist()
     for now, request in enumerate(sequence):
         branches = list(_cacheable(traffic.deepest[request], rules.minimum_tokens))
         if rules.breakpoints:
             branches = _breakpoints(branches)[: rules.breakpoints]
-        read = next((b.end for b in branches if b in last_sent and now - last_sent[b] <= lifetime), 0)
+        hits = alive = [branch for branch in branches if branch in last_sent and now - last_sent[branch] <= lifetime]
+        if rules.hits_from_third:
+            stored.difference_update(branches[: len(branches) - len(alive)])
+            hits = [branch for branch in alive if branch in stored]
+            stored.update(alive[:1], (branch for branch in branches[:1] if branch.end == lengths[request]))
+        read = hits[0].end if hits else 0
         last_sent |= dict.fromkeys(branches, now)
 
         # With nothing to mark, a request is cached whole, as the providers' automatic modes do, and nobody reads it.

@@ -9,6 +9,8 @@ from prefixflow.pipeline.records import Planned
 
 _LARGEST = 200
 _SNIPPET_TOKENS = 32
+_LEAST_TOKENS = 3
+"""A shorter node is a word that some rows happen to begin with."""
 
 
 @dataclass(slots=True, eq=False)
@@ -59,6 +61,8 @@ class TreeTop:
 
     def add(self, request: Planned | None, shared: int) -> None:
         for branch in self._walk.step(shared)[1]:
+            if branch.end - branch.start < _LEAST_TOKENS:
+                continue
             saved = (branch.requests - 1) * (branch.end - branch.start)
             if self._last and (len(self._largest) < _LARGEST or saved > self._largest[0][0]):
                 tokens = self._last.tokens()[branch.start : branch.end][:_SNIPPET_TOKENS].tolist()

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from prefixflow.engine.step import Indices
 from prefixflow.pipeline.planning.branches import TreeTop
@@ -41,7 +42,8 @@ class Planner:
         self.requests: Counter[str] = Counter()
         self.prompt_tokens: Counter[str] = Counter()
         """These two are by task."""
-        self.traffic = TrafficLog().traffic()
+        self._log = TrafficLog()
+        self.traffic = self._log.traffic()
         self.tree: list[dict[str, Any]] = []
         self.note_tokens = 0
         """The most that this round's notes can take. If there are any, another round follows."""
@@ -90,7 +92,7 @@ class Planner:
     def ordered(self, follow: Settle) -> Iterator[Ordered]:
         """The requests that are left for the model. Duplicates go to `follow`. The totals cover all requests."""
         requests = counting(self._sorter.sorted(), "Sorting", "requests", self.requests.total())
-        log, top = TrafficLog(), TreeTop()
+        log, top = self._log, TreeTop()
         since_last, common, is_first = 0, sys.maxsize, True
         for request, shared in with_shared(requests):
             tokens = len(request.prompt) // TOKEN_BYTES
@@ -109,6 +111,17 @@ class Planner:
         self.common_tokens = common if self.unsettled > 1 else 0
         self.traffic, self.tree = log.traffic(), top.nodes(self._workload.chat.tokenizer.decode)
 
+    @property
+    def stored(self) -> int:
+        """The requests that a source answered."""
+        return self._is_settled.count(True)
+
+    @property
+    def is_skipped(self) -> NDArray[np.bool_]:
+        """By order, whether a source answered the request or it repeats another."""
+        is_duplicate: NDArray[np.bool_] = self._leaders != np.arange(len(self._leaders))
+        return is_duplicate | np.array(self._is_settled, np.bool_)
+
     def _count_rows(self) -> Iterator[Row]:
         for row in counting(self._workload.rows(), "Planning", "rows"):
             self.rows += 1
@@ -119,8 +132,11 @@ class Planner:
         if isinstance(draft.ask, Waiting):
             self.waiting[draft.origin.task] += draft.ask.requests
             self.waiting_tokens += draft.ask.tokens
-        for action in draft.ask.fitted_by if isinstance(draft.ask, Ask) else ():
-            self._count_overflow(draft.origin.task, action, draft.origin.row)
+        elif isinstance(ask := draft.ask, Ask):
+            if ask.tools or ask.decoding.json_schema or ask.decoding.thinking:
+                self._log.mark(draft.origin.order, ask)
+            for action in ask.fitted_by:
+                self._count_overflow(draft.origin.task, action, draft.origin.row)
         return draft
 
     def _count_overflow(self, task: str, action: str, row: int) -> None:
@@ -129,11 +145,11 @@ class Planner:
             self.overflows[task, action] += 1
 
 
-def first_round(workload: Workload) -> tuple[Planner, Failures]:
+def first_round(workload: Workload, sources: Sequence[Source] = ()) -> tuple[Planner, Failures]:
     """Plan the first round for its totals alone."""
     failures = Failures()
     with TemporaryDirectory(prefix="prefixflow-") as scratch:
         planner = Planner(workload, Path(scratch))
-        planner.collect((), failures.add)
+        planner.collect((), failures.add, sources)
         deque(planner.ordered(failures.add), maxlen=0)
     return planner, failures

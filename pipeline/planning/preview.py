@@ -3,19 +3,22 @@
 import datetime
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from prefixflow.pipeline.advice.warnings import job_warnings, price_warnings
-from prefixflow.pipeline.costs.bills import answers_usd, bill, describe
-from prefixflow.pipeline.costs.prices import Price, load_prices
+from prefixflow.pipeline.caches.cascade import Cascade
+from prefixflow.pipeline.costs.forecast import forecasts, provider_chats
+from prefixflow.pipeline.costs.prices import load_prices
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.options import Options, Pricing
 from prefixflow.pipeline.planning.planner import Planner, first_round
 from prefixflow.pipeline.planning.shown import prompts_of
 from prefixflow.pipeline.planning.traffic import Traffic
-from prefixflow.pipeline.prompts.provider import ProviderChat, RoughTokenizer, TiktokenTokenizer, openai_encoding
+from prefixflow.pipeline.prompts.provider import ProviderChat, RoughTokenizer
+from prefixflow.pipeline.results.failures import Failures
 from prefixflow.pipeline.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -29,11 +32,15 @@ class Plan:
 
     rows: int
     requests: int
+    stored_requests: int
+    """Those that the cache holds an exact answer to."""
     failed_rows: int
     """Rows with a request that cannot run."""
     prompt_tokens: int
+    skipped_tokens: int
+    """Those of requests that are stored, or repeat another."""
     computed_tokens: int
-    """The least that any engine must compute: the size of the prefix tree, or with caching off every token."""
+    """The least that any engine must compute: the other requests' prefix tree, or with caching off every token."""
     tokenizer: str
     """What counted them: `model`, or for a job without one `tiktoken` or `estimate`."""
     layout: str | None
@@ -66,7 +73,7 @@ def plan_job(
     hourly_price: float | None = None,
     **options: Any,
 ) -> Plan:
-    """Count a job's tokens and what they share. Loads no weights and keeps no files.
+    """Count a job's tokens and what they share. Loads no weights and stores no results.
 
     Args:
         job: A `Job`, or the path of a job file or a request table.
@@ -79,32 +86,31 @@ def plan_job(
         JobError: The job, its input or an option is wrong.
     """
     given, pricing = Options.of(**options), Pricing.of(price=price, hourly_price=hourly_price)
-    prices = load_prices(pricing.price, datetime.date.today())
+    prices = load_prices(pricing.price, datetime.datetime.now(datetime.UTC))
     if pricing.hourly_price and not prices:
         logger.warning("plan has no measured seconds to price: add --price for a break-even time, or use compare.")
-    chats = _provider_chats(prices)
+    chats = provider_chats(prices)
     stand_in = next(iter(chats.values()), ProviderChat(RoughTokenizer())) if prices else None
     workload = Workload(job, given, stand_in)
     prompts = None if show is None else prompts_of(workload, show)
-    planner, failures = first_round(workload)
+    uses_cache = given.cache == "all" and workload.chat is not stand_in
+    planner, failures = _plan_against_cache(workload) if uses_cache else first_round(workload)
     traffic = planner.traffic
+    left = traffic.only(~planner.is_skipped[traffic.order])
     warnings, priced = job_warnings(workload, traffic, planner.rows), []
-    counted = {chat: first_round(workload.with_chat(chat)) for chat in {*chats.values()} if chat is not workload.chat}
-    for each in prices:
-        chat = chats.get(each.name)
-        own, refused = counted.get(chat, (planner, failures)) if chat else (planner, failures)
-        warnings += price_warnings(own.traffic, each)
-        # A provider bills a request's schema as prompt tokens, in a form of its own.
-        has_schemas = not workload.job.tasks and not {"schema", "body"}.isdisjoint(workload.prompt_columns)
-        is_exact = chat is not None and not (given.raw or chat.saw_tools or has_schemas)
-        priced.append(_priced(own, refused.rows, each, is_exact, pricing.hourly_price))
+    found = forecasts(workload, planner, failures.rows, prices, chats, pricing.hourly_price)
+    for each, (entry, billed) in zip(prices, found, strict=True):
+        priced.append(entry)
+        warnings += price_warnings(billed, each)
 
     return Plan(
         rows=planner.rows,
         requests=planner.requests.total(),
+        stored_requests=planner.stored,
         failed_rows=failures.rows,
         prompt_tokens=planner.prompt_tokens.total(),
-        computed_tokens=planner.prompt_tokens.total() - (0 if given.cache == "off" else int(traffic.shared.sum())),
+        skipped_tokens=int(traffic.length.sum() - left.length.sum()),
+        computed_tokens=int(left.length.sum() - (0 if given.cache == "off" else left.shared.sum())),
         tokenizer="model" if workload.chat is not stand_in else "tiktoken" if chats else "estimate",
         layout=workload.job.chosen_layout if workload.job.tasks else None,
         tasks=list(_tasks(workload, planner)),
@@ -119,20 +125,9 @@ def plan_job(
     )
 
 
-def _provider_chats(prices: Sequence[Price]) -> dict[str, ProviderChat]:
-    """By price. Models with one encoding share one, so that the job is counted once for them."""
-    encodings = {each.name: openai_encoding(each.openai_model) for each in prices if each.openai_model}
-    chats = {encoding: ProviderChat(TiktokenTokenizer(encoding)) for encoding in encodings.values() if encoding}
-    return {name: chats[encoding] for name, encoding in encodings.items() if encoding}
-
-
-def _priced(planner: Planner, failed_rows: int, price: Price, is_exact: bool, hourly: float | None) -> dict[str, Any]:
-    totals = {scenario: float(dollars.sum()) for scenario, dollars in bill(planner.traffic, price).items()}
-    entry = describe(price, totals, exact_tokens=is_exact, measured=False, failed_rows=failed_rows)
-    entry["usd_answers"] = answers_usd(planner.traffic, price)
-    if planner.note_tokens or planner.waiting:
-        entry["notes"].append("Only the first round is priced: later ones depend on its answers.")
-    return entry | ({"break_even_seconds": 3600 * min(totals.values()) / hourly} if hourly else {})
+def _plan_against_cache(workload: Workload) -> tuple[Planner, Failures]:
+    with closing(Cascade(workload)) as cascade:
+        return first_round(workload, cascade.sources(0))
 
 
 def _tasks(workload: Workload, planner: Planner) -> Iterator[dict[str, Any]]:

@@ -8,13 +8,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from prefixflow.pipeline.advice.warnings import price_warnings
-from prefixflow.pipeline.costs.bills import bill, describe
+from prefixflow.pipeline.costs.bills import as_billed, bill, describe, money
 from prefixflow.pipeline.costs.prices import Price, load_prices
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.options import Pricing
@@ -29,6 +30,8 @@ from prefixflow.pipeline.tables.arrow import python_rows
 _OWN_MACHINE = "own machine"
 _COSTS = pl.Schema({**dict.fromkeys(("run_id", "task", "tenant", "price", "scenario"), pl.String), "usd": pl.Float64})
 _PAYER = ["task", "tenant"]
+_PROMPT_LENGTH = r"the prompt has ([\d,]+) tokens"
+"""A refused request counts no tokens, so only its error tells them."""
 _DEAREST, _LABELS, _PAYERS = 10, 20, 40
 
 
@@ -46,19 +49,21 @@ class FinishedRun:
         self._dollars: Counter[tuple[str, str | None, str, str]] = Counter()
         """By task, tenant, price and scenario."""
 
-        prices = load_prices(pricing.price, datetime.datetime.fromisoformat(summary["started_at"]).date())
+        prices = load_prices(pricing.price, datetime.datetime.fromisoformat(summary["started_at"]))
+        self.skipped_requests = self._count(pl.len(), pl.col("skipped_tokens") > 0)
+        """Those that no model had to answer. No price counts them."""
         rounds = list(self._traffic()) if prices else []
         for price in prices:
             self._add_price(price, rounds)
         self.machine_usd = pricing.hourly_price and self.add_machine(summary, pricing.hourly_price)
 
     def add_machine(self, summary: dict[str, Any], hourly_price: float) -> float:
-        """Price a run's device seconds, divided among the tasks by this run's share of the tokens."""
-        dollars = float(summary["device_seconds"] * hourly_price / 3600)
+        """Price a run's whole time on each worker, divided among the tasks by this run's share of the tokens."""
+        dollars = float(summary["seconds"]["total"] * summary["workers"] * hourly_price / 3600)
         scenario = "measured_cache_off" if summary["cache"] == "off" else "measured"
         work = self._ledger.group_by(_PAYER).agg(work=(pl.col("amortized_tokens") + pl.col("decode_tokens")).sum())
-        shares = work.select(*_PAYER, (pl.col("work") / pl.sum("work")).fill_nan(0)).sort(_PAYER).collect()
-        for task, tenant, share in shares.iter_rows():
+        shares = work.select(*_PAYER, (pl.col("work") / pl.sum("work")).fill_nan(1 / pl.len()))
+        for task, tenant, share in shares.sort(_PAYER).collect().iter_rows():
             self._dollars[task, tenant, _OWN_MACHINE, scenario] += dollars * share
         return dollars
 
@@ -128,33 +133,53 @@ class FinishedRun:
         }
 
     def _traffic(self) -> Iterator[tuple[Traffic, pl.DataFrame]]:
-        """Each round's requests with their measured outputs, and who pays for each."""
+        """Each round's requests that the model answered, with their measured outputs, and the payers by order."""
         index, is_last = 0, False
         while not is_last:
             planned = Round(self.folder.work, index)
             if not (planned.load() and all(map(is_whole_parquet, planned.entry_files))):
                 raise JobError(f"pricing replays the requests in {self.folder.work}, which are missing or damaged")
             traffic = planned.traffic()
-            columns = ["order", "choice", *_PAYER, "completion_tokens"]
+            columns = ["order", "choice", *_PAYER, "completion_tokens", "reasoning_tokens", "skipped_tokens"]
             # One by one, because a run that a later release resumed has files with different columns.
             files = [pl.read_parquet(file, columns=columns, glob=False) for file in planned.entry_files]
             entries = pl.concat(files).sort("order")
             all_choices = pl.sum("completion_tokens").over(pl.col("order") - pl.col("choice"))
-            entries = entries.with_columns(all_choices)[traffic.order]
-            yield replace(traffic, output=entries["completion_tokens"].to_numpy()), entries[_PAYER]
+            own = entries.with_columns(all_choices)[traffic.order]
+            output, thinks = own["completion_tokens"].to_numpy(), own["reasoning_tokens"].sign().to_numpy()
+            traffic = replace(traffic, output=output, thinks=thinks).only(own["skipped_tokens"].to_numpy() == 0)
+            yield traffic, entries[_PAYER]
             index, is_last = index + 1, planned.is_last
 
-    def _refused_rows(self) -> int:
-        return int(
-            self._ledger.filter(status="error", prompt_tokens=0, choice=0).select(pl.n_unique("row")).collect().item()
-        )
+    def _count(self, counted: pl.Expr, *conditions: pl.Expr) -> int:
+        return int(self._ledger.filter(*conditions, choice=0).select(counted).collect().item())
+
+    def _too_long_usd(self, price: Price) -> float:
+        """What the provider would bill for the prompts that this run's model had no room for, and that it has."""
+        found = pl.col("error").str.extract(_PROMPT_LENGTH).str.replace_all(",", "").cast(pl.Int64).drop_nulls()
+        lengths = self._ledger.filter(error_code="too_long", choice=0).select(found).collect().to_series().to_numpy()
+        traffic = as_billed(Traffic.of({"order": np.arange(len(lengths)), "length": lengths}), price)
+        return float(bill(traffic.only(price.takes(traffic.length)), price)["uncached"].sum())
 
     def _add_price(self, price: Price, rounds: list[tuple[Traffic, pl.DataFrame]]) -> None:
         totals: Counter[str] = Counter()
+        rounds = [(as_billed(traffic, price, measured=True), payers) for traffic, payers in rounds]
         for traffic, payers in rounds:
             for scenario, dollars in bill(traffic, price).items():
                 totals[scenario] += dollars.sum().item()
-                sums = payers.with_columns(usd=dollars).group_by(_PAYER).sum().sort(_PAYER)
+                sums = payers[traffic.order].with_columns(usd=dollars).group_by(_PAYER).sum().sort(_PAYER)
                 self._dollars.update({(task, tenant, price.name, scenario): usd for task, tenant, usd in sums.rows()})
-        self.prices.append(describe(price, totals, exact_tokens=False, measured=True, failed_rows=self._refused_rows()))
+        entry = describe(
+            price,
+            totals,
+            exact_tokens=False,
+            measured=True,
+            failed_rows=self._count(pl.n_unique("row"), pl.col("status") == "error", pl.col("prompt_tokens") == 0),
+            skipped_requests=self.skipped_requests,
+            is_parted=any(traffic.is_parted for traffic, _ in rounds),
+        )
+        entry["usd_too_long"] = usd = self._too_long_usd(price)
+        if usd:
+            entry["notes"].append(f"Prompts that were too long for this run would add {money(usd)}, uncached.")
+        self.prices.append(entry)
         self.warnings += price_warnings(rounds[0][0], price)

@@ -36,7 +36,7 @@ def report_runs(
         runs: One run folder or URL, or several. The page is about the newest, with a trend over all.
         output: The folder to write to. By default the newest run's.
         price: `PROVIDER:MODEL` or a file of rates, or several.
-        hourly_price: Dollars an hour for one worker, loading included.
+        hourly_price: Dollars an hour for one worker, which is billed for the run's whole time.
 
     Raises:
         JobError: A folder is not a finished run, or a price is unknown.
@@ -81,7 +81,7 @@ def write_report(
 ) -> tuple[Path, dict[str, Any]]:
     """Returns the page's path, and the newest run's `prices`, with `usd_on` and `usd_off` if the machine is priced."""
     by_id = {run.summary["run_id"]: run for run in (FinishedRun(folder, pricing) for folder in folders)}
-    runs = sorted(by_id.values(), key=lambda run: run.summary["started_at"])
+    runs = sorted(by_id.values(), key=lambda run: (run.summary["date"], run.summary["started_at"]))
     run, machine = runs[-1], {}
     comparison = comparison or run.comparison
     out = RunFolder(target) if target else run.folder
@@ -118,11 +118,12 @@ def write_report(
 def _trends(runs: Sequence[FinishedRun]) -> list[tuple[str, list[dict[str, Any]]]]:
     tokens, dollars = [], []
     for number, run in enumerate(runs, 1):
-        name = f"{number}. {run.summary['name']} {run.summary['started_at'][:10]}"
+        name = f"{number}. {run.summary['name']} {run.summary['date']}"
         tokens += [{"run": name, "series": s, "value": run.summary[f"{s}_tokens"]} for s in ("prompt", "computed")]
         paid = run.costs.filter(pl.col("scenario").is_in(["planned_order", "measured"]))
-        totals = paid.group_by("price", maintain_order=True).agg(pl.sum("usd"))
-        dollars += [{"run": name, "series": price, "value": usd} for price, usd in totals.iter_rows()]
+        totals = {price["model"]: 0.0 for price in run.prices}  # A night with nothing new is a point too.
+        totals |= dict(paid.group_by("price", maintain_order=True).agg(pl.sum("usd")).rows())
+        dollars += [{"run": name, "series": price, "value": usd} for price, usd in totals.items()]
     return [(title, points) for title, points in (("tokens", tokens), ("dollars, with caching", dollars)) if points]
 
 

@@ -117,7 +117,8 @@ class Round:
 
     def traffic(self) -> Traffic:
         with pq.ParquetFile(self._traffic) as file:
-            return Traffic(*(column.to_numpy() for column in file.read().columns))
+            table = file.read()
+        return Traffic.of({name: table[name].to_numpy() for name in table.column_names})
 
     def store(self, shard: int, entries: Sequence[Entry], efforts: Iterable[Effort]) -> None:
         """Follow-ups, whose order is below zero, are set aside for the later round that plans them."""

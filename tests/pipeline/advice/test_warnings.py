@@ -24,6 +24,7 @@ def prose(seed, sentences, separator=" "):
 
 
 RULES = prose("rules", 25)
+QUESTION = {"reply": "{{ question }}"}
 ROWS = [
     {
         "time": f"2026-03-01 09:{row:02}:{row * 7 % 60:02}",
@@ -78,6 +79,24 @@ def test_id_ahead_of_fixed_text(kind):
     after = kind(RULES + "\n{{ question }}\nTicket {{ id }}")
     place = "tasks.reply.prompt, line 1, at {{ id }}" if kind is templated else "message 0 (user), character 8"
     check(before, after, "variable_before_static", place)
+
+
+@both_kinds
+@pytest.mark.parametrize("fixed", ["You read documents.", prose("short rules", 3)], ids=["a sentence", "a paragraph"])
+def test_timestamp_ahead_of_fixed_text_and_a_document(kind, fixed):
+    before = kind("{{ document }}\n\n{{ question }}", "It is now {{ time }}.\n" + fixed)
+    after = kind("{{ document }}\n\n{{ question }}\nIt is now {{ time }}.", fixed)
+    check(before, after, "variable_before_static", "{{ time }}" if kind is templated else "message 0 (system)")
+
+
+def test_timestamp_ahead_of_a_jobs_document():
+    [warning] = plan(ROWS, system="Now: {{ time }}\nYou read documents.", document="document", tasks=QUESTION).warnings
+    assert (warning["code"], "{{ time }}" in warning["place"]) == ("variable_before_static", True)
+
+
+def test_a_caption_does_not_make_a_document_fixed_text():
+    [warning] = templated("{{ question }}\n\nHere is the document to read:\n{{ document }}").warnings
+    assert warning["code"] == "question_before_document"
 
 
 def test_a_short_value_is_not_mistaken_for_the_fixed_words_that_spell_it():

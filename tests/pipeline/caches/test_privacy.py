@@ -34,7 +34,7 @@ def test_tenant_column_of_a_request_table_parts_duplicates_and_costs(make_job, c
     page = report_runs([result.folder], hourly_price=3600).read_text()
     costs = pl.read_parquet(result.folder / "costs.parquet").drop_nulls("tenant")
     assert costs["tenant"].to_list() == ["1", "2"]
-    assert costs["usd"].sum() == pytest.approx(result.summary["device_seconds"])
+    assert costs["usd"].sum() == pytest.approx(result.summary["seconds"]["total"])
     assert "By tenant" in page and "the same as another in this run" in page
 
 

@@ -5,7 +5,7 @@ import pytest
 from genai_prices import Usage, calc_price
 from genai_prices.data_snapshot import get_snapshot
 
-from prefixflow.pipeline.costs.bills import bill, describe, money
+from prefixflow.pipeline.costs.bills import as_billed, bill, describe, money
 from prefixflow.pipeline.costs.prices import load_prices
 from prefixflow.pipeline.costs.replay import replay
 from prefixflow.pipeline.errors import JobError
@@ -15,7 +15,7 @@ NOON = datetime.datetime(2026, 12, 1, 12, tzinfo=datetime.UTC)
 
 
 def price_of(name):
-    return load_prices([str(name)], NOON.date())[0]
+    return load_prices([str(name)], NOON)[0]
 
 
 def totals(prompts, price, output=0):
@@ -104,6 +104,7 @@ def test_a_model_without_a_cached_rate_saves_nothing_and_says_so():
         ("anthropic:claude-haiku-4-5", 4096),
         ("google:gemini-2.5-flash", 2048),
         ("openai:gpt-4o-mini", 1024),
+        ("openai:gpt-5.5", 2048),
     ],
 )
 def test_caching_starts_at_the_published_minimum(name, minimum):
@@ -114,7 +115,46 @@ def test_caching_starts_at_the_published_minimum(name, minimum):
 
 
 def test_rules_not_on_record_are_marked_as_assumed():
-    assert price_of("deepseek:deepseek-chat").source.startswith("assumed")
+    assert price_of("moonshotai:kimi-k2-thinking").source.startswith("assumed")
+
+
+def test_gpt_5_5_caches_in_steps_of_2048_for_half_an_hour():
+    price = price_of("openai:gpt-5.5")
+    assert second_request([[0] * 6000 + [end] for end in (1, 2)], price)[0] == 4096
+    assert price.rules.ttl_seconds == 1800
+
+
+def test_deepseek_hits_from_the_third_request_or_where_one_has_ended():
+    """The two examples of api-docs.deepseek.com/guides/kv_cache: questions on a document, and a conversation."""
+    rules, text = price_of("deepseek:deepseek-flash").rules, [0] * 640
+    for prompts, reads in [([[*text, end] for end in (1, 2, 3)], [0, 0, 640]), ([text, [*text, 1]], [0, 640])]:
+        assert replay(traffic_of(prompts), rules, range(len(prompts))).read.tolist() == reads
+
+
+@pytest.mark.parametrize(
+    ("name", "measured", "prompt", "output"),
+    [
+        ("anthropic:claude-sonnet-4-6", True, 1000, 100),
+        ("anthropic:claude-sonnet-5", True, 1300, 130),
+        ("anthropic:claude-opus-4-7", False, 1300, 100),
+        ("anthropic:claude-opus-5-5", True, 1300, 130 + 512),
+        ("openai:o3", False, 1000, 100 + 512),
+        ("openai:gpt-5-mini", False, 1000, 100 + 512),
+        ("openai:gpt-6.2-sol", False, 1000, 100 + 512),
+        ("openai:gpt-5.5", False, 1000, 100),
+        ("google:gemini-2.5-pro", False, 1000, 100 + 512),
+        ("google:gemini-3.5-flash", False, 1000, 100 + 512),
+        ("google:gemini-2.5-flash", False, 1000, 100),
+        ("google:grok-4.20-non-reasoning", False, 1000, 100),
+        ("deepseek:deepseek-reasoner", False, 1000, 100 + 512),
+    ],
+)
+def test_a_model_bills_its_own_tokens_and_the_thought_that_it_cannot_skip(name, measured, prompt, output):
+    price = price_of(name)
+    billed = as_billed(traffic_of([[0] * 1000] * 2, 100), price, measured=measured)
+    assert (billed.length[1], billed.shared[1], billed.output[1]) == (prompt, prompt, output)
+    said = notes([[0]], price)
+    assert ("1.3 tokens" in said, "always thinks" in said) == (prompt > 1000, output > 512)
 
 
 def test_every_provider_can_be_priced():
@@ -132,6 +172,13 @@ def test_own_rates(tmp_path):
     assert [1e6 * usd for usd in dollars.values()] == pytest.approx(
         [uncached, cached, cached, 0.75 * uncached, 0.75 * cached]
     )
+
+
+def test_own_rates_can_have_a_tokenizer_and_a_thought(tmp_path):
+    (tmp_path / "rates.yaml").write_text("input: 1\noutput: 2\ntoken_ratio: 1.5\nthinking_tokens: 40")
+    price = price_of(tmp_path / "rates.yaml")
+    billed = as_billed(traffic_of([[0] * 100], 10), price, measured=True)
+    assert bill(billed, price)["uncached"].sum() == pytest.approx((150 + 2 * (15 + 40)) / 1e6)
 
 
 def test_two_rates_are_enough(tmp_path):

@@ -1,9 +1,18 @@
 import random
 from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
 
 from prefixflow.pipeline.planning import branches
 from tests.pipeline.costs.traffic import in_tree_order, traffic_of
 from tests.pipeline.oracle import prefixes, tree_size
+
+
+@pytest.fixture
+def every_node(monkeypatch):
+    monkeypatch.setattr(branches, "_LEAST_TOKENS", 1)
 
 
 def random_prompts(seed):
@@ -33,16 +42,37 @@ def savings(nodes):
     return sorted((node["requests"] - 1) * node["tokens"] for node in nodes)
 
 
-def test_nodes_equal_a_brute_force_tree():
+def test_nodes_equal_a_brute_force_tree(every_node):
     for prompts in map(random_prompts, range(100)):
         assert nodes_of(prompts) == list(shared_nodes(prompts))
         assert sum(savings(nodes_of(prompts))) == sum(map(len, prompts)) - tree_size(prompts)
 
 
-def test_a_large_tree_keeps_the_nodes_that_save_most(monkeypatch):
+def test_a_large_tree_keeps_the_nodes_that_save_most(monkeypatch, every_node):
     monkeypatch.setattr(branches, "_LARGEST", 3)
     for prompts in map(random_prompts, range(50)):
         assert savings(nodes_of(prompts)) == savings(shared_nodes(prompts))[-3:]
+
+
+def test_nodes_of_a_token_or_two_are_not_shown():
+    shown = 0
+    for prompts in (
+        [[t for token in p for t in [token] * (1 + token % 3)] for p in random_prompts(s)] for s in range(30)
+    ):
+        expected = [(node["start"], node["text"]) for node in shared_nodes(sorted(prompts)) if node["tokens"] > 2]
+        assert [(node["start"], node["text"]) for node in nodes_of(prompts)] == expected
+        shown += len(expected)
+    assert shown
+
+
+def test_some_of_the_requests_share_what_they_would_alone():
+    for seed in range(50):
+        prompts = random_prompts(seed)
+        heads = np.random.default_rng(seed).integers(3, size=len(prompts))
+        traffic = replace(traffic_of(prompts), head=heads)
+        alone = [traffic_of([p for p, h in zip(prompts, heads, strict=True) if h == head]).shared for head in range(3)]
+        assert traffic.only(heads == 1).shared.tolist() == alone[1].tolist()
+        assert traffic.by_head().shared.tolist() == np.concatenate(alone).tolist()
 
 
 def test_kv_tokens_are_those_of_the_largest_batch():

@@ -6,6 +6,7 @@ import tiktoken
 
 from prefixflow.pipeline import Job, plan_job
 from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.planning import branches
 from tests.pipeline.oracle import chat_ids, nested_prompts, tree_size, turns
 from tests.tiny import SENTENCES
 
@@ -22,7 +23,8 @@ def without_model(rows, **keys):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_computed_tokens_equal_a_brute_force_tree(make_job, tokenizer, seed):
+def test_computed_tokens_equal_a_brute_force_tree(make_job, tokenizer, seed, monkeypatch):
+    monkeypatch.setattr(branches, "_LEAST_TOKENS", 1)
     draw = random.Random(seed)
     prompts = [" ".join(draw.choices(SENTENCES[2:5], k=draw.randint(1, 4))) for _ in range(30)]
     plan = plan_job(make_job([{"prompt": prompt} for prompt in prompts]), dtype="float32")
@@ -93,9 +95,55 @@ def test_every_kind_of_task_is_priced_without_a_model(price):
     assert any("first round" in note for note in plan.prices[0]["notes"])
 
 
-def test_rows_left_out_of_a_price_are_noted(make_job):
-    plan = plan_job(make_job([{"prompt": "Hi"}, {"prompt": "word " * 600}]), price=ANTHROPIC)
-    assert "not priced" in plan.prices[0]["notes"][0]
+def test_a_prompt_is_priced_where_the_provider_has_room_for_it(make_job, tokenizer):
+    texts = ["Hi", "word " * 600]
+    rows = [{"prompt": text} for text in texts]
+    plan = plan_job(make_job(rows), price=[ANTHROPIC, OPENAI], hourly_price=1)
+    anthropic, openai = plan.prices
+    tokens = sum(len(chat_ids(tokenizer, text)) for text in texts)
+    assert (plan.failed_rows, anthropic["usd_uncached"]) == (1, pytest.approx((tokens * 3 + 2 * 4 * 15) / 1e6))
+    assert "only the provider can run are included: 1," in anthropic["notes"][-1]
+    assert openai["usd_uncached"] == plan_job(without_model(rows), price=OPENAI).prices[0]["usd_uncached"]
+    [short] = plan_job(make_job(rows[:1]), price=ANTHROPIC, hourly_price=1).prices
+    assert anthropic["break_even_seconds"] == pytest.approx(short["break_even_seconds"])
+
+
+def test_rows_left_out_of_a_price_are_noted():
+    rows = [{"prompt": "Hi"}, {"prompt": None}, {"prompt": "word " * 9000}]
+    [price], [alone] = (plan_job(without_model(some), price="openai:gpt-4").prices for some in (rows, rows[:1]))
+    assert price["usd_uncached"] == alone["usd_uncached"]
+    assert price["notes"][-1].endswith("not priced. Rows with one: 2.")
+
+
+def test_stored_results_are_neither_computed_nor_priced(make_job, run, tokenizer, tmp_path):
+    def job(numbers):
+        return make_job([{"prompt": f"{SENTENCES[2]} Flat {number}?"} for number in numbers])
+
+    options = {"cache_dir": tmp_path / "cache", "price": [OPENAI, ANTHROPIC]}
+    tonight = job([*range(7), 6])
+    assert plan_job(tonight, **options).stored_requests == 0
+    assert not (tmp_path / "cache" / "cache.sqlite").exists()
+    run(job(range(4)), cache="all", cache_dir=options["cache_dir"])
+
+    plan, new = plan_job(tonight, **options), plan_job(job(range(4, 7)), **options)
+    assert (plan.requests, plan.stored_requests, plan.computed_tokens) == (8, 4, new.computed_tokens)
+    for price, alone in zip(plan.prices, new.prices, strict=True):
+        assert price["usd_uncached"] == alone["usd_uncached"] > 0
+        assert price["notes"][0].endswith("are not priced: 5.")
+    assert plan_job(tonight, cache="prefix", **options).stored_requests == 0
+    summary = run(tonight, cache="all", cache_dir=options["cache_dir"]).summary
+    assert (summary["skipped_tokens"], summary["computed_tokens"]) == (plan.skipped_tokens, plan.computed_tokens)
+
+
+def test_requests_with_different_tools_share_no_prefix_at_a_provider():
+    def price(*names):
+        tools = [[{"type": "function", "function": {"name": name}}] for name in names]
+        rows = [{"messages": turns(("system", "word " * 2000), ("user", "Hi")), "tools": each} for each in tools]
+        return plan_job(without_model(rows), price=OPENAI).prices[0]
+
+    same, parted = price("f", "f"), price("f", "g")
+    assert same["usd_planned_order"] < same["usd_uncached"] == pytest.approx(parted["usd_planned_order"])
+    assert "share no prefix" in parted["notes"][0]
 
 
 def test_an_hourly_price_gives_the_seconds_that_equal_the_cheapest_bill():

@@ -1,3 +1,4 @@
+import re
 import shutil
 from decimal import Decimal
 from pathlib import Path
@@ -9,6 +10,7 @@ from playwright.sync_api import sync_playwright
 
 from prefixflow.cli.outcome import print_outcome
 from prefixflow.pipeline import Job, JobError, report_runs
+from tests.pipeline.oracle import chat_ids
 from tests.pipeline.report.conftest import HOSTILE
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -26,8 +28,8 @@ def test_the_costs_are_the_ledgers_tokens_at_the_rates(comparison, rates):
     assert totals["planned_order"] == pytest.approx(price["usd_planned_order"])
     assert totals["planned_order"] < totals["uncached"]
     assert (price["input_tokens"], price["output_tokens"]) == ("estimate", "measured")
-    assert totals["measured"] == pytest.approx(comparison["on"]["device_seconds"])
-    assert totals["measured_cache_off"] == pytest.approx(comparison["off"]["device_seconds"])
+    assert totals["measured"] == pytest.approx(comparison["on"]["seconds"]["total"])
+    assert totals["measured_cache_off"] == pytest.approx(comparison["off"]["seconds"]["total"])
 
 
 @pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
@@ -62,6 +64,45 @@ def test_several_runs_show_a_trend(job, run, rates, tmp_path):
     page = report_runs([result.folder for result in runs], tmp_path / "out", price=rates)
     assert "<h2>Trend</h2>" in page.read_text()
     assert set(pl.read_parquet(page.with_name("costs.parquet"))["run_id"]) == {r.summary["run_id"] for r in runs}
+
+
+def test_a_second_night_prices_the_same_requests_on_both_sides(make_job, run, rates, tmp_path):
+    def night(day, numbers, cache="all"):
+        job = make_job([{"prompt": "The rent is due. " * 20 + f"Flat {number}?"} for number in numbers])
+        return run(job, cache=cache, date=f"2020-01-0{day}").folder
+
+    def costs(*folders):
+        page = report_runs(folders, tmp_path / "out", price=rates, hourly_price=3600)
+        table = pl.read_parquet(page.with_name("costs.parquet"))
+        return dict(table.group_by("scenario").agg(pl.sum("usd")).rows()), page.read_text()
+
+    first, second, earlier = night(2, range(6)), night(3, [*range(9), 8]), night(1, range(3))
+    (both, page), (alone, _) = costs(second), costs(night(3, range(6, 9), "prefix"))
+    assert both.pop("measured") and alone.pop("measured")
+    assert both == pytest.approx(alone)
+    assert "for the 3 requests that the model answered" in page and "The other 7 " in page
+
+    nothing_new, page = costs(earlier)
+    assert list(nothing_new) == ["measured"] and nothing_new["measured"] > 0
+    page = costs(first, second, earlier)[1]
+    assert re.findall(r">(\d)\. \S+ 2020-01-0(\d)<", page)[:3] == [("1", "1"), ("2", "2"), ("3", "3")]
+
+
+def test_a_prompt_too_long_for_the_run_has_a_price_of_its_own(make_job, run, rates, tokenizer):
+    text = "word " * 1100
+    page = report_runs(run(make_job([{"prompt": text}])).folder, price=rates).read_text()
+    assert f"${len(chat_ids(tokenizer, text)):,}.00 more for what was too long here" in page
+
+
+def test_tasks_with_different_schemas_share_no_prefix_at_a_provider(make_job, run, rates):
+    def dollars(*kinds):
+        tasks = {f"task_{n}": {"prompt": f"{n}?", "schema": {"type": kind}} for n, kind in enumerate(kinds)}
+        job = make_job([{"text": "The rent is due. " * 20}], document="text", tasks=tasks)
+        costs = pl.read_parquet(report_runs(run(job).folder, price=rates).with_name("costs.parquet"))
+        return [costs.filter(scenario=scenario)["usd"].sum() for scenario in ("planned_order", "uncached")]
+
+    (same, plain), (parted, also_plain) = dollars("boolean", "boolean"), dollars("boolean", "null")
+    assert same < plain and parted > also_plain
 
 
 def test_the_page_does_not_grow_with_the_rows(tiny_model, run):
