@@ -59,6 +59,8 @@ def _print_quality(task: str, metrics: Mapping[str, Any]) -> None:
         return
     figures = [(name, f"{value:.1%}", "") for name, value in metrics.items() if isinstance(value, float)]
     figures += [(f"  {field}", f"{value:.1%}", "") for field, value in metrics.get("fields", {}).items()]
+    if "example_rows" in metrics:
+        figures.append(("not scored", f"{metrics['example_rows']:,}", "rows that are among the examples"))
     print_figures(f"Quality of {task}, on {metrics['rows']:,} {'row' if metrics['rows'] == 1 else 'rows'}", figures)
     if confusions := metrics.get("confusions", [])[:CONFUSIONS]:
         rows = [(shorten(c["expected"]), shorten(c["answer"] or "(failed)"), f"{c['rows']:,}") for c in confusions]

@@ -28,9 +28,11 @@ from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.prompts.chat import ChatFormat, ModelChat
 from prefixflow.pipeline.records import Entry
 from prefixflow.pipeline.results.columns import results_schema
+from prefixflow.pipeline.tables.mixed import kept_type
 from prefixflow.pipeline.tables.names import template_name
 from prefixflow.pipeline.tables.rows import Row, read_rows
 from prefixflow.pipeline.tables.table import Table
+from prefixflow.pipeline.tasks.expected import check_expected
 from prefixflow.pipeline.tasks.graph import Tasks, tasks_of
 from prefixflow.pipeline.tasks.request_table import RequestTableTask
 from prefixflow.pipeline.tasks.templated import TemplatedTask
@@ -84,9 +86,11 @@ class Workload:
         self.prompt_columns = list(dict.fromkeys([*read, *self.privacy.columns, *filter(None, [job.id])]))
         expected = [task.expected for task in self.tasks if task.expected]
         self.columns = list(dict.fromkeys([*self.prompt_columns, *expected, *self.kept.values()]))
+        self.table.require_in_each_file(self.columns)
+        check_expected(self.table, self.tasks)
         self.input_schema = self.table.schema_of(self.columns)
         self.results_schema = results_schema(
-            {name: self.input_schema.field(column).type for name, column in self.kept.items()},
+            {name: kept_type(self.input_schema.field(column)) for name, column in self.kept.items()},
             {task: columns.fields for task, columns in self.task_columns.items()},
         )
 

@@ -4,6 +4,7 @@ import datetime
 import hashlib
 import io
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,13 @@ from prefixflow.pipeline import limits
 from prefixflow.pipeline.errors import JobError, MissingFileError, RowError
 from prefixflow.pipeline.job.yaml_file import parse_yaml
 from prefixflow.pipeline.paths import locate
+from prefixflow.pipeline.tables.formats import READERS, TEXT_ENDINGS, ending
 from prefixflow.pipeline.tables.rows import read_rows
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tables.untyped import as_untyped, is_untyped
 from prefixflow.pipeline.urls import Url
 
+_OTHER_TEXT = re.compile(r"(?i)\.(pdf|docx?|odt|rtf|pptx?|xls|html?|eml|rst|mdx|markdown|tex)")
 _INPUT_ONLY = "That key is for the input alone, so save this table as UTF-8 CSV with commas, or as a single sheet."
 
 
@@ -41,10 +44,14 @@ class JobFiles:
             inside, is_folder = [path.relative_to(folder) for path in folder.rglob("*")], folder.is_dir()
         if not is_folder:
             return self._read(folder, key)
-        inside = sorted(path for path in inside if path.suffix.lower() in (".txt", ".md"))
-        names = [path.as_posix() for path in inside if not any(part.startswith(".") for part in path.parts)]
+        inside = sorted(path for path in inside if not any(part.startswith(".") for part in path.parts))
+        names = [path.as_posix() for path in inside if path.suffix.lower() in TEXT_ENDINGS]
         if not names:
             raise JobError(f"{key}: {folder} holds no .txt or .md file")
+        if other := next(
+            (path for path in inside if _OTHER_TEXT.fullmatch(path.suffix) or ending(path) in READERS), None
+        ):
+            raise JobError(f"{key}: only .txt and .md files are read, but {folder} holds {other}; convert or move it")
         text = "\n\n".join(f"# {each}\n{self._read(folder / each, key).strip()}" for each in names)
         self.digests[folder] = hashlib.sha256(text.encode()).hexdigest()
         return text

@@ -9,6 +9,7 @@ from prefixflow.pipeline.answers.labels import label_text
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.prompts.messages import check_messages
 from prefixflow.pipeline.tables.arrow import python_values
+from prefixflow.pipeline.tables.header import FIRST_ROWS, column_names, may_be_data
 from prefixflow.pipeline.tables.names import template_name
 from prefixflow.pipeline.tables.rows import Row, read_rows
 from prefixflow.pipeline.tables.table import Table
@@ -68,6 +69,16 @@ def guess(table: Table) -> Guesses:
     )
 
 
+def unnamed_columns(table: Table) -> list[str] | None:
+    """Names for the columns, if what was read as the header looks like a row of data."""
+    if not table.header_hint:
+        return None
+    rows = read_rows(table.batches(table.names, FIRST_ROWS), table.names)
+    if not may_be_data([table.names, *(list(row.cells.values()) for row in rows)]):
+        return None
+    return column_names([None] * len(table.names))
+
+
 def _values(rows: list[Row], name: str) -> list[Any]:
     found = []
     for row in rows:
@@ -97,6 +108,8 @@ def _may_be_labels(name: str, values: list[Any]) -> bool:
 
 def _labels(table: Table, name: str) -> list[str]:
     """From every row, since a table may be sorted by its labels. Empty if there are too many."""
+    if classes := table.class_names(name):
+        return list(classes)
     labels: set[str] = set()
     for batch in table.batches([name]):
         for value in python_values(batch[name]):

@@ -1,6 +1,6 @@
 """The keys that settle what an input file leaves open. See docs/input.md."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
@@ -16,8 +16,10 @@ class ReadingSettings(Settings):
     """The character between the cells of a CSV file, or `tab`. By default it is found from the first rows."""
     sheet: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
     """The sheet of a workbook that has several: its name, or its position from 1."""
+    columns: Annotated[list[Annotated[str, Field(coerce_numbers_to_str=True)]], Field(min_length=1)] | None = None
+    """The names of the columns of a CSV file or a sheet that has no header. Every line is then a row."""
 
-    def reading_given(self) -> dict[str, str]:
+    def reading_given(self) -> dict[str, Any]:
         return self.model_dump(include=set(ReadingSettings.model_fields), exclude_none=True)
 
     @field_validator("encoding")

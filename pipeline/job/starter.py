@@ -5,12 +5,13 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import yaml
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.job.guesses import Guesses, guess
+from prefixflow.pipeline.job.guesses import Guesses, guess, unnamed_columns
 from prefixflow.pipeline.job.json_schema import job_schema
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.openai.task import is_batch_file
@@ -39,6 +40,9 @@ def write_starter(input: str, path: Path, options: Options) -> None:
     table = Table(input, Path.cwd(), settings=options)
     if not table.names:
         raise JobError(f"{Url.parse(input) or input} has no columns to make a job from")
+    if columns := None if options.columns else unnamed_columns(table):
+        options = options.model_copy(update={"columns": columns})
+        table = Table(input, Path.cwd(), settings=options)
     if model and user_path(model).is_dir():
         model = _from(path.parent, model)
     text = "".join(f"{line}\n" for line in _lines(table, _from(path.parent, input), model, options.reading_given()))
@@ -61,7 +65,7 @@ def _from(folder: Path, name: str) -> str:
     return Path(os.path.relpath(path.parent.resolve(), folder.resolve()), path.name).as_posix()
 
 
-def _lines(table: Table, input: str, model: str | None, reading: dict[str, str]) -> Iterator[str]:
+def _lines(table: Table, input: str, model: str | None, reading: dict[str, Any]) -> Iterator[str]:
     yield f"# yaml-language-server: $schema={SCHEMA_FILE}"
     yield "# A job to start from. The use of each column is a guess, so check it, and write your own prompts."
     yield f"# The columns, as a prompt writes them: {', '.join(map(template_name, table.names))}"
@@ -69,7 +73,9 @@ def _lines(table: Table, input: str, model: str | None, reading: dict[str, str])
     if model or not is_batch:
         yield _key("model", model or MODEL, "a hub name or a folder")
     yield _key("input", input, "a path is relative to this file")
-    yield from (f"{key}: {_scalar(value)}" for key, value in reading.items())
+    yield from (f"{key}: {_scalar(value)}" for key, value in reading.items() if key != "columns")
+    if "columns" in reading:
+        yield f"columns: {_list(reading['columns'])}  # the first row looks like data; if not, list its names here"
     if is_batch:
         yield "# Each line of an OpenAI batch file is a finished request, so there are no tasks."
         return

@@ -19,7 +19,7 @@ _UNTYPED = "!untyped"
 _TEXT_KEYS = {
     *("prompt", "system", "stop", "user", "assistant", "labels", "map_prompt", "reduce_prompt", "when"),
     *("id", "keep", "document", "messages", "expected", "tenant", "cache_ignore"),
-    *("model", "revision", "adapter", "input", "context", "encoding", "separator", "sheet"),
+    *("model", "revision", "adapter", "input", "context", "encoding", "separator", "sheet", "columns"),
 }
 """Keys whose values are text even when they look like `1.10`, `007` or `true`."""
 _PLAIN_SPELLINGS = {"bool": r"(?i)true|false", "int": r"0|-?[1-9]\d*", "float": r"-?(0|[1-9]\d*)\.(0|\d*[1-9])"}

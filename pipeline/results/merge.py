@@ -18,11 +18,13 @@ from prefixflow.pipeline.records import WAITING, Entry
 from prefixflow.pipeline.results.amortize import Numbers, amortize
 from prefixflow.pipeline.results.columns import CACHE_LEVELS, LEDGER_SCHEMA, TOKEN_COLUMNS
 from prefixflow.pipeline.results.failures import Failures
-from prefixflow.pipeline.results.metrics import Quality, expected_of
+from prefixflow.pipeline.results.metrics import Quality
 from prefixflow.pipeline.store.durable import TABLE_METADATA, durable
 from prefixflow.pipeline.store.folder import RunFolder
 from prefixflow.pipeline.store.rounds import Round
+from prefixflow.pipeline.tables.mixed import as_kept
 from prefixflow.pipeline.tables.rows import read_rows
+from prefixflow.pipeline.tasks.expected import expected_of
 from prefixflow.pipeline.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -41,7 +43,9 @@ class Merge:
         self.rows = self.resumed_rows = 0
         self.tokens: dict[str, float] = dict.fromkeys(TOKEN_COLUMNS, 0)
         self.failures = Failures()
-        self.quality = {task.name: Quality() for task in workload.tasks if task.expected}
+        self.quality = {
+            task.name: Quality(workload.table.class_names(task.expected)) for task in workload.tasks if task.expected
+        }
 
     def write(self, folder: RunFolder, rounds: Sequence[Round]) -> None:
         by_row = iter(counting(_entries_by_row(rounds), "Writing results", "rows", rounds[0].rows))
@@ -56,7 +60,7 @@ class Merge:
                 rows = list(islice(by_row, len(batch)))
                 self._judge(batch, rows)
                 add_lines(batch, rows)
-                kept = {name: batch[column] for name, column in self._workload.kept.items()}
+                kept = as_kept(batch, self._workload.kept, self._workload.results_schema)
                 made = [self._result(entries) for entries in rows]
                 results.add({name: [row.get(name) for row in made] for name in results.names} | kept)
                 ledger.add(self._ledger_columns([entry for entries in rows for entry in entries]))
@@ -77,7 +81,8 @@ class Merge:
                 with suppress(RowError):
                     if own := members.get((task.name, task.item)):
                         answer, expected = _answer(own), expected_of(row[column], task.item)
-                        self.quality[task.name].add(task.decoding(row), answer.text if answer else None, expected)
+                        text, is_example = answer.text if answer else None, task.is_example(row, self._workload.chat)
+                        self.quality[task.name].add(task.decoding(row), text, expected, is_example)
 
     def _result(self, entries: list[Entry]) -> dict[str, Any]:
         result: dict[str, Any] = {"run_id": self._run_id, "row": self.rows, "status": "ok"}

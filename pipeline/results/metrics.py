@@ -1,21 +1,22 @@
 """Quality against expected answers. A row that failed counts as wrong; one with nothing expected does not count."""
 
 import json
-import math
 import re
 import unicodedata
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from prefixflow.pipeline.answers.decoding import Decoding
-from prefixflow.pipeline.answers.labels import as_label, label_text
-from prefixflow.pipeline.answers.schema import JsonSchema, types_of
 from prefixflow.pipeline.prompts.messages import without_nulls
 from prefixflow.pipeline.prompts.template import to_json
+from prefixflow.pipeline.tasks.expected import read_expected
 
 _CONFUSIONS = 10
 _ARTICLES = {"a", "an", "the"}
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+_OF_A_NUMBER = re.compile(r"((?<=\d)[-.,/:](?=\d)|(?<=\de)-(?=\d)|(?<![\w.-])-(?=[$€£]?\.?\d)|(?<![\w.])\.(?=\d))")
+_SIGNS = str.maketrans("\u2212\u2013\u2044", "--/")
 
 
 class _Metric(Protocol):
@@ -24,38 +25,28 @@ class _Metric(Protocol):
     def result(self, rows: int) -> dict[str, Any]: ...
 
 
-def expected_of(cell: Any, item: int | None) -> Any:
-    """The right answer, or None. With `for_each`, the cell lists one for each item."""
-    if item is not None:
-        cell = each[item] if isinstance(each := _parsed(cell), list) and item < len(each) else None
-    return None if isinstance(cell, float) and math.isnan(cell) else cell
-
-
 class Quality:
     """One task's metrics."""
 
-    def __init__(self) -> None:
+    def __init__(self, classes: Sequence[str] = ()) -> None:
+        """`classes` has the names for which expected integers stand."""
+        self._classes = classes
+        self.example_rows = 0
+        """Rows that are not scored, since the prompt's examples show them with their answers."""
         self._metrics: dict[str, _Metric] = {}
         self._rows: Counter[str] = Counter()
         self.unreachable_rows = 0
         """Rows that expect what the task cannot answer. They count as wrong."""
         self.unreachable_example = ""
 
-    def add(self, decoding: Decoding, answer: str | None, expected: Any) -> None:
-        if expected is None:
+    def add(self, decoding: Decoding, answer: str | None, cell: Any, is_example: bool = False) -> None:
+        if (found := read_expected(cell, decoding, self._classes)) is None:
             return
-        kind, schema = "text", decoding.json_schema
-        if decoding.labels:
-            kind, expected = "labels", as_label(expected, decoding.labels)
-            self._note(expected, expected in decoding.labels)
-        elif schema and decoding.is_label_list:
-            labels, wanted = schema["items"]["enum"], _parsed(expected)
-            values = wanted if isinstance(wanted, list) else [expected]
-            kind, expected = "label_lists", {as_label(value, labels) for value in values}
-            self._note(sorted(expected), expected <= set(labels))
-        elif schema is not None:
-            kind, expected = "json", _expected_json(expected, schema)
-            self._note(expected, isinstance(expected, dict) or "object" not in types_of(schema))
+        if is_example:
+            self.example_rows += 1
+            return
+        kind, expected, is_reachable = found
+        self._note(sorted(expected) if isinstance(expected, set) else expected, is_reachable)
         if kind not in self._metrics:
             self._metrics[kind] = _KINDS[kind]()
         self._metrics[kind].add(answer, expected)
@@ -64,7 +55,8 @@ class Quality:
     def result(self) -> dict[str, Any]:
         """By kind, if a request table mixes kinds of answer."""
         results = {k: {"rows": self._rows[k], **metric.result(self._rows[k])} for k, metric in self._metrics.items()}
-        return results if len(results) > 1 else next(iter(results.values()), {"rows": 0})
+        left_out = {"example_rows": self.example_rows} if self.example_rows else {}
+        return results if len(results) > 1 else next(iter(results.values()), {"rows": 0}) | left_out
 
     def _note(self, expected: Any, is_reachable: bool) -> None:
         if not is_reachable:
@@ -137,7 +129,7 @@ class _Text:
     def add(self, answer: str | None, expected: Any) -> None:
         if answer is not None:
             given = _words(answer)
-            choices = [_words(label_text(text)) for text in (expected if isinstance(expected, list) else [expected])]
+            choices = list(map(_words, expected))
             self._exact += given in choices
             self._f1 += max((_overlap(given, wanted) for wanted in choices), default=0)
 
@@ -148,26 +140,13 @@ class _Text:
 _KINDS: dict[str, type[_Metric]] = {"labels": _Labels, "label_lists": _LabelLists, "json": _Json, "text": _Text}
 
 
-def _parsed(value: Any) -> Any:
-    """A nested value, whether the cell holds it as such or as JSON text."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(value) if isinstance(value, str) else value
-    return value
-
-
-def _expected_json(cell: Any, schema: JsonSchema) -> Any:
-    """The cell as a JSON value. An object gets each key of the schema, so that leaving one out is judged too."""
-    value = json.loads(to_json(_parsed(cell)))
-    if isinstance(value, dict):
-        return dict.fromkeys(schema.get("properties", ())) | value
-    is_text = isinstance(cell, str) and ("string" in types_of(schema) or cell in schema.get("enum", ()))
-    return cell if is_text and not isinstance(value, str) else value
-
-
 def _words(text: str) -> list[str]:
-    """Each Chinese or Japanese character counts as a word."""
-    bare = "".join(c for c in text.casefold() if unicodedata.category(c)[0] not in "PS")
-    return [word for word in re.sub("([\u3040-\u30ff\u4e00-\u9fff])", r" \1 ", bare).split() if word not in _ARTICLES]
+    """A number keeps its point, sign and slash. Each Chinese or Japanese character counts as a word."""
+    pieces = _OF_A_NUMBER.split(_THOUSANDS.sub("", text.casefold().translate(_SIGNS)))
+    pieces[::2] = ["".join(c for c in piece if unicodedata.category(c)[0] not in "PS") for piece in pieces[::2]]
+    words = re.sub("([\u3040-\u30ff\u4e00-\u9fff])", r" \1 ", "".join(pieces)).split()
+    # An answer may be no more than an article or a sign, as `A` and `+` are.
+    return [word for word in words if word not in _ARTICLES] or words or text.split()
 
 
 def _overlap(given: list[str], wanted: list[str]) -> float:

@@ -1,41 +1,46 @@
 """The files behind a path, a folder, a glob or a URL."""
 
 import glob
-import logging
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
 from prefixflow.pipeline.errors import JobError, MissingFileError
 from prefixflow.pipeline.progress import counting
-from prefixflow.pipeline.tables.formats import READERS, TEXT_ENDINGS, ending
+from prefixflow.pipeline.tables.choosing import choose
+from prefixflow.pipeline.tables.formats import READERS, ending
+from prefixflow.pipeline.tables.own_runs import Fetch, without_runs
 from prefixflow.pipeline.urls import Url
 
-logger = logging.getLogger(__name__)
 
-
-def find_files(name: Path, folder: Path, shown: object) -> dict[Path, Path]:
-    """Each file, with its path below the part of `name` that has no wildcard. They are all tables or all texts.
+def find_files(name: Path, folder: Path, shown: object, fetch: Fetch = lambda _: None) -> dict[Path, Path]:
+    """Each file that `choose` gives, with its path below the part of `name` that has no wildcard.
 
     That path is empty for a file that is named itself. `name` is relative to `folder`. Messages call it `shown`.
     """
     path = folder / name
     if path.is_file():
         return {path: Path()}
-    if path.is_dir():
-        top, matches = path, [file for file in path.rglob("*") if not _is_marked(file.relative_to(path), ".")]
-    else:
-        top = folder.joinpath(*_fixed(name.parts))
-        matches = [folder / file for file in glob.glob(str(name), root_dir=folder, recursive=True)]  # noqa: PTH207
-    files = sorted(file for file in matches if file.is_file() and not file.name.startswith("~$"))
-    # A folder or a glob may take in the job's own runs, which are input only if it names their files.
-    runs = {up for up in {up for file in files for up in file.parents} - {path, *path.parents} if _is_run(up)}
-    files = [file for file in files if runs.isdisjoint(file.parents) or path.name == file.name]
-    # Writers leave markers and unfinished parts under names that start with _.
-    files = [f for f in files if top != path or ending(f) in TEXT_ENDINGS or not _is_marked(f.relative_to(top), "_")]
-    if not (chosen := _of_one_kind(files, shown)):
+    try:
+        if path.is_dir():
+            top, matches = path, list(_walk(path))
+        else:
+            top = folder.joinpath(*_fixed(name.parts))
+            matches = [folder / file for file in glob.glob(str(name), root_dir=folder, recursive=True)]  # noqa: PTH207
+        # A broken link stays, to be refused by name.
+        files = sorted(file for file in matches if file.is_file() or not file.exists())
+        for whole in sorted(set(matches).difference(files)):
+            # Spark writes one table as a folder with a file's ending.
+            if ending(whole) in READERS and not any(whole in file.parents for file in files):
+                raise JobError(f"{whole.name} is a folder; name it, the folder above it, or {whole.name}/*")
+        if top == path or glob.has_magic(path.name):  # A run's files are input only to a glob that names them.
+            files = without_runs(files, top, fetch)
+        chosen = choose(files, top, top == path)
+    except (JobError, OSError) as error:
+        raise JobError(f"cannot read {shown}: {error}") from None
+    if not chosen:
         fault = "holds no table" if matches or path.exists() else "does not exist"
         raise MissingFileError(f"cannot read the table: {shown} {fault}")
     return {file: file.relative_to(top) for file in chosen}
@@ -62,35 +67,29 @@ def fetch_files(url: Url, copies: Path) -> dict[Path, tuple[Path, Url]]:
             (copies / file).parent.mkdir(parents=True, exist_ok=True)
         for file in listed:
             (copies / file).touch()
-        files = find_files(name, copies, url)
-        found = {file: (inside, top / file.relative_to(copies).as_posix()) for file, inside in files.items()}
+
+        def origin(file: Path) -> Url:
+            return top / file.relative_to(copies).as_posix()
+
+        fetch = cache(lambda file: origin(file).download(file))
+        found = {file: (inside, origin(file)) for file, inside in find_files(name, copies, url, fetch).items()}
         for file in counting(iter(found), "Downloading", "files"):
-            found[file][1].download(file)
+            fetch(file)
     return found
 
 
-def _of_one_kind(files: list[Path], shown: object) -> list[Path]:
-    """Tables before texts. Beside other tables, a .json file is taken to describe them, and so is a README."""
-    tables = [file for file in files if ending(file) in READERS]
-    texts = [file for file in files if ending(file) in TEXT_ENDINGS]
-    notes = {file for file in texts if file.stem.lower() in ("readme", "license")}
-    chosen = [file for file in tables if ending(file) != ".json"] or tables or (texts if set(texts) - notes else [])
-    if chosen and (left := sorted({*(tables + texts if tables else files)} - {*chosen, *notes})):
-        logger.warning(
-            "%s is read as %s, without %s other file(s) such as %s. A glob such as *%s picks one kind.",
-            *(shown, "tables" if tables else "texts, one row each", len(left), left[0].name, chosen[0].suffix),
-        )
-    return chosen
+def _walk(top: Path) -> Iterator[Path]:
+    """All but hidden files. `rglob` would pass over a linked folder, and one that may not be listed."""
+    seen, waiting = set(), [top]
+    while waiting:
+        if (real := (folder := waiting.pop()).resolve()) not in seen:
+            seen.add(real)
+            for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+                if path.is_dir():
+                    waiting.append(path)
+                else:
+                    yield path
 
 
 def _fixed(parts: Sequence[str]) -> list[str]:
     return list(takewhile(lambda part: not glob.has_magic(part), parts))
-
-
-def _is_marked(inside: Path, sign: str) -> bool:
-    """A partition's folder, such as `_day=1`, is not."""
-    return any(part.startswith(sign) and not re.fullmatch(r"_\w*=.*", part) for part in inside.parts)
-
-
-def _is_run(folder: Path) -> bool:
-    return ((folder / "run.json").exists() and (folder / "work").is_dir()) or (folder / "compare.json").exists()

@@ -1,12 +1,17 @@
 """Which of the first rows of a CSV file or a sheet names the columns."""
 
 import logging
+import re
 from collections.abc import Sequence
 from statistics import multimode
+
+from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.tables.names import template_name, template_names
 
 logger = logging.getLogger(__name__)
 
 FIRST_ROWS = 100
+NO_HEADER = "If it has no header, name its columns in the job, as in 'columns: [id, text]'."
 
 
 def extent(cells: Sequence[object]) -> int:
@@ -27,6 +32,30 @@ def header_index(rows: Sequence[Sequence[object]]) -> int:
         return 0
     width = min(multimode(width for width in map(extent, rows) if width > 1), default=1)
     return next(index for index, row in enumerate(rows) if 2 * extent(row) > width)
+
+
+def may_be_data(rows: Sequence[Sequence[object]]) -> bool:
+    """Whether the first row is more like the rows below it than like their names."""
+    is_alike = False
+    for index, cell in enumerate(rows[0]):
+        first = "" if cell is None else str(cell).strip()
+        below = [str(row[index]).strip() for row in rows[1:] if index < len(row) and row[index] not in (None, "")]
+        if first and below and all(re.search(r"\d", text) and " " not in text for text in below):
+            if not re.search(r"\d", first):
+                return False
+            is_alike |= re.sub(r"\d+", "0", first) in {re.sub(r"\d+", "0", text) for text in below}
+        is_alike |= first in below or len(first.split()) > 4 or bool(re.search(r"\w\w \w+\w\w[.!?]$", first))
+    return is_alike
+
+
+def names_themselves(cells: Sequence[object], columns: Sequence[str]) -> bool:
+    """Whether a file for which the job names the columns has a header after all. Raises `JobError`."""
+    names = column_names(cells)
+    if list(map(template_name, names)) == list(map(template_name, columns)):
+        return True
+    if template_names(columns) <= template_names(re.split(r"[,;\t|]", ",".join(names))):
+        raise JobError("its header has the names in 'columns' and so needs no such key, which does not pick columns")
+    return False
 
 
 def warn_of_titles(count: int, origin: str) -> None:

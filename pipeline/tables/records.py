@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from prefixflow.pipeline.tables.mixed import numbers_field
 from prefixflow.pipeline.tables.source import BATCH_BYTES, BATCH_ROWS, FAULT, LINE
 
 _PLAIN_TYPES: dict[type, pa.DataType] = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_LONG = pa.uint64()
+"""Stands for an integer that fits 64 bits, but would lose digits as a float."""
 
 
 class Record(NamedTuple):
@@ -59,8 +62,8 @@ def is_text(text: str) -> bool:
     return text.isascii() or text.encode(errors="replace").decode() == text
 
 
-def column_type(values: Iterable[object]) -> pa.DataType:
-    return _one_type({_type_of(value) for value in values if value is not None})
+def field_of(name: str, values: Iterable[object]) -> "pa.Field[Any]":
+    return _field(name, {_type_of(value) for value in values if value is not None})
 
 
 def _schema_of(records: Iterable[Record]) -> pa.Schema:
@@ -68,16 +71,20 @@ def _schema_of(records: Iterable[Record]) -> pa.Schema:
     for record in records:
         for name, value in record.values.items():
             seen[name] |= set() if value is None else {_type_of(value)}
-    return pa.schema([(name, _one_type(types)) for name, types in seen.items()])
+    return pa.schema([_field(name, types) for name, types in seen.items()])
 
 
-def _one_type(types: set[pa.DataType]) -> pa.DataType:
-    return pa.json_() if len(types) > 1 else next(iter(types), pa.null())
+def _field(name: str, types: set[pa.DataType]) -> "pa.Field[Any]":
+    if types == {pa.int64(), pa.float64()}:
+        return numbers_field(name)
+    types = {pa.int64() if kind == _LONG else kind for kind in types}
+    return pa.field(name, pa.json_() if len(types) > 1 else next(iter(types), pa.null()))
 
 
 def _type_of(value: object) -> pa.DataType:
-    too_wide = isinstance(value, int) and not -(2**63) <= value < 2**63
-    if too_wide or (isinstance(value, str) and not is_text(value)):
+    if isinstance(value, int) and abs(value) > 2**53:
+        return _LONG if -(2**63) <= value < 2**63 else pa.json_()
+    if isinstance(value, str) and not is_text(value):
         return pa.json_()
     return _PLAIN_TYPES.get(type(value), pa.json_())
 

@@ -10,8 +10,10 @@ import pyarrow as pa
 from prefixflow.pipeline import limits
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.tables.arrow import python_values
+from prefixflow.pipeline.tables.mixed import untyped_files
 from prefixflow.pipeline.tables.source import FAULT, LINE
 from prefixflow.pipeline.tables.table import FILE
+from prefixflow.pipeline.tables.untyped import Untyped
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +43,7 @@ class Row:
             raise RowError("null_value", f"column '{column}' is null")
         if not isinstance(value, str):
             raise RowError("invalid_text", f"column '{column}' must be text, not {describe(value)}")
-        return value
+        return str(value)
 
     def nested(self, column: str) -> Any:
         """A cell that holds a list or an object, either as such or as JSON text. Blank text is null."""
@@ -66,6 +68,10 @@ def read_rows(batches: Iterable[pa.RecordBatch], columns: Sequence[str], index: 
     """`index` is the first row's."""
     for batch in batches:
         values = [python_values(batch[name]) for name in (FILE, LINE, FAULT, *columns)]
+        for column, own in zip(columns, values[3:], strict=True):
+            if files := untyped_files(batch.field(column)):
+                pairs = zip(values[0], own, strict=True)
+                own[:] = [Untyped(cell) if file in files and isinstance(cell, str) else cell for file, cell in pairs]
         for file, line, fault, *cells in zip(*values, strict=True):
             place = f"row {index}" + (f" ({file}, line {line})" if line else "")
             yield Row(index, place, dict(zip(columns, cells, strict=True)), fault)

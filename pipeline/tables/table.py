@@ -2,11 +2,13 @@
 
 import datetime
 import hashlib
+import json
 import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from lzma import LZMAError
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,13 +22,13 @@ from prefixflow.pipeline.paths import locate
 from prefixflow.pipeline.tables.arrow import MemorySource, python_rows, python_values
 from prefixflow.pipeline.tables.finding import fetch_files, find_files
 from prefixflow.pipeline.tables.formats import READERS, TEXT_ENDINGS, ending
+from prefixflow.pipeline.tables.mixed import common_field, kept_type
 from prefixflow.pipeline.tables.names import by_template_name, template_name
 from prefixflow.pipeline.tables.partitions import PartitionSource, partition_values
-from prefixflow.pipeline.tables.records import json_array
+from prefixflow.pipeline.tables.records import Record, RecordSource, json_array
 from prefixflow.pipeline.tables.source import FAULT, LINE, ORIGIN, Source
 from prefixflow.pipeline.tables.streams import undecodable
 from prefixflow.pipeline.tables.texts import read_texts
-from prefixflow.pipeline.tables.untyped import is_untyped, untyped_field
 from prefixflow.pipeline.urls import Url
 
 FILE = "\0file"
@@ -59,7 +61,7 @@ class Table:
             if not (names := given if isinstance(given, list | tuple) else [given]):
                 raise JobError("the list of tables is empty")
             for name in names:
-                self._open(self._find(name, folder, day or datetime.date.today()))
+                self._open(self._find(name, folder, day or datetime.date.today()), is_listed=len(names) > 1)
         else:
             self._add("", MemorySource(to_arrow(given)))
         self._columns: dict[str, str] = {}
@@ -91,6 +93,21 @@ class Table:
             )
         return column
 
+    def require_in_each_file(self, columns: Sequence[str]) -> None:
+        """Raises `JobError` for a file that has none of them in its header, which may then be a row of data."""
+        for file, source, own in self._parts:
+            origin = (source.schema.metadata or {}).get(ORIGIN)
+            if origin and columns and own.keys().isdisjoint(map(template_name, columns)):
+                raise JobError(f"{file} has none of the job's columns: {', '.join(columns)}. {origin.decode()}")
+
+    def class_names(self, column: str) -> tuple[str, ...]:
+        """What its integers stand for, where the datasets library wrote it as a `ClassLabel`."""
+        name = template_name(column)
+        found = {_class_names(source.schema, own[name]) for _, source, own in self._parts if name in own} - {()}
+        if len(found) > 1:
+            raise JobError(f"the files number the classes of the column '{column}' in different ways; run each alone")
+        return next(iter(found), ())
+
     def schema_of(self, columns: Sequence[str]) -> pa.Schema:
         """The schema of `batches(columns)`."""
         places: list[pa.Field[Any]] = [
@@ -112,7 +129,7 @@ class Table:
                     batch = batch.slice(0, left)
                     left = None if left is None else left - len(batch)
                     batch = batch.append_column(FILE, pa.repeat(pa.scalar(file), len(batch)))
-                    arrays = [_conform(batch, name, kind) for name, kind in zip(spelled, schema.types, strict=True)]
+                    arrays = [_conform(batch, name, field) for name, field in zip(spelled, schema, strict=True)]
                     yield pa.record_batch(arrays, schema=schema)
 
     def digest(self, columns: Sequence[str]) -> str:
@@ -146,9 +163,10 @@ class Table:
         self.origins |= {file: origin for file, (_, origin) in found.items() if origin not in known}
         return {file: inside for file, (inside, origin) in found.items() if origin not in known}
 
-    def _open(self, files: dict[Path, Path]) -> None:
+    def _open(self, files: dict[Path, Path], is_listed: bool) -> None:
         first = next(iter(files), None)
-        if first and ending(first) in TEXT_ENDINGS and files[first].name:
+        is_delimited = self._settings.separator and not is_listed
+        if first and files[first].name and not is_delimited and any(ending(file) in TEXT_ENDINGS for file in files):
             self._from_paths |= {file: inside.as_posix() for file, inside in files.items()}
             self._add(first.parent.name, read_texts(files, self._settings.encoding))
             return
@@ -160,10 +178,13 @@ class Table:
                         "(or --separator). For one row from each .txt or .md file, name their folder."
                     )
                 source = reader(file, self._settings)
+            name = inside.as_posix() if inside.name else file.name
+            if (inside.name or is_listed) and not source.schema.names and not any(map(len, source.batches([]))):
+                source = RecordSource(partial(list, [Record(None, 0, {}, f"{name}: it is empty")]))
             if values := partition_values(inside):
                 self._from_paths[file] = values
                 source = PartitionSource(source, values)
-            self._add(inside.as_posix() if inside.name else file.name, source)
+            self._add(name, source)
 
     def _add(self, file: str, source: Source) -> None:
         self._parts.append(_Part(file, source, by_template_name(source.schema.names, file or "the table")))
@@ -171,10 +192,7 @@ class Table:
     def _field(self, column: str) -> "pa.Field[Any]":
         name = template_name(column)
         fields = [(file, source.schema.field(own[name])) for file, source, own in self._parts if name in own]
-        kind = _common_type([(file, field.type) for file, field in fields], column)
-        if kind == pa.large_string() and any(is_untyped(field) for _, field in fields):
-            return untyped_field(column)
-        return pa.field(column, kind)
+        return common_field(column, fields)
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
@@ -196,37 +214,23 @@ def to_arrow(given: Any) -> pa.Table:
         raise JobError(f"expected a path or a Polars, Arrow or pandas table, got a {kind}: {error}") from None
 
 
-def _common_type(kinds: list[tuple[str, pa.DataType]], column: str) -> pa.DataType:
-    """A type that holds the column of every file. Text beside numbers is kept as JSON, as it is within one file."""
-    known: pa.DataType = pa.null()
-    for file, kind in kinds:
-        if kind in (known, pa.null()):
-            continue
-        pair = [pa.schema([("", _plain(each))]) for each in (known, kind)]
-        try:
-            known = kind if known == pa.null() else pa.unify_schemas(pair, promote_options="permissive").field(0).type
-        except pa.ArrowException:
-            if not (_fits_json(_plain(known)) and _fits_json(_plain(kind))):
-                raise JobError(f"column '{column}' is {kind} in {file}, but {known} before") from None
-            known = pa.json_()
-    return known
+def _class_names(schema: pa.Schema, column: str) -> tuple[str, ...]:
+    try:
+        feature = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"][column]
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return tuple(map(str, feature["names"])) if feature["_type"] == "ClassLabel" else ()
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return ()
 
 
-def _fits_json(kind: pa.DataType) -> bool:
-    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-    return is_number or kind in (pa.string(), pa.large_string(), pa.bool_(), pa.json_())
-
-
-def _plain(kind: pa.DataType) -> pa.DataType:
-    kind = kind.value_type if isinstance(kind, pa.DictionaryType) else kind
-    return pa.large_string() if kind == pa.string_view() else kind
-
-
-def _conform(batch: pa.RecordBatch, name: str | None, kind: Any) -> "pa.Array[Any]":
+def _conform(batch: pa.RecordBatch, name: str | None, field: "pa.Field[Any]") -> "pa.Array[Any]":
     conformed: pa.Array[Any]
+    kind = field.type
     if name is None or name not in batch.schema.names:
         conformed = pa.nulls(len(batch), kind)
     elif kind == pa.json_() and batch[name].type != pa.json_():
+        if kept_type(field) == pa.float64():
+            batch[name].cast(pa.float64())  # It raises for an integer that would lose digits in the results.
         conformed = json_array(python_values(batch[name]))
     else:
         conformed = batch[name].cast(kind)

@@ -1,17 +1,33 @@
 """One sheet of a workbook. It is held in memory whole."""
 
+import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
+from zipfile import ZipFile
 
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.reading import ReadingSettings
-from prefixflow.pipeline.tables.header import FIRST_ROWS, column_names, extent, header_index, warn_of_titles
-from prefixflow.pipeline.tables.records import Record, RecordSource, column_type
+from prefixflow.pipeline.tables.header import (
+    FIRST_ROWS,
+    NO_HEADER,
+    column_names,
+    extent,
+    header_index,
+    names_themselves,
+    warn_of_titles,
+)
+from prefixflow.pipeline.tables.records import Record, RecordSource, field_of
 from prefixflow.pipeline.tables.source import ORIGIN, Source
 from prefixflow.pipeline.tables.untyped import is_untyped, untyped_field
+
+_EXACT = 2**53
+_INDEXES = ("xl/workbook.xml", "xl/_rels/workbook.xml.rels")
+_LONG_INTEGER = re.compile(rb'<(?:\w+:)?c [^>]*?r="([A-Z]+)(\d+)"[^>]*>\s*<(?:\w+:)?v>(-?\d{16,})<')
 
 
 def read_workbook(path: Path, settings: ReadingSettings) -> Source:
@@ -20,14 +36,22 @@ def read_workbook(path: Path, settings: ReadingSettings) -> Source:
             sheet = book.get_sheet_by_name(_sheet_name(book, settings.sheet))
     except CalamineError as error:
         raise JobError(f"it is not a workbook that can be opened ({error})") from None
-    numbered = enumerate(sheet.to_python(), (sheet.start or (0, 0))[0] + 1)
-    rows = [(number, list(map(_value, cells))) for number, cells in numbered if extent(cells)]
+    top, left = sheet.start or (0, 0)
+    grid: list[list[Any]] = sheet.to_python()
+    if any(isinstance(cell, float) and abs(cell) >= _EXACT for cells in grid for cell in cells):
+        _restore_digits(grid, _sheet_xml(path, sheet.name), top, left)
+    rows = [(number, list(map(_value, cells))) for number, cells in enumerate(grid, top + 1) if extent(cells)]
     if not rows:
         return RecordSource(list)
-    above = header_index([cells for _, cells in rows[:FIRST_ROWS]])
+    if (given := settings.columns) and not names_themselves(rows[0][1], given):
+        if len(given) != len(rows[0][1]):
+            raise JobError(f"'columns' has {len(given)} names, but the sheet has {len(rows[0][1])} columns")
+        rows.insert(0, (0, [*given]))
+    above = 0 if given else header_index([cells for _, cells in rows[:FIRST_ROWS]])
     (line, header), *rows = rows[above:]
-    fields = [_field(name, [cells[index] for _, cells in rows]) for index, name in enumerate(column_names(header))]
-    names, texts = [field.name for field in fields], list(map(is_untyped, fields))
+    names = given or column_names(header)
+    fields = [_field(name, [cells[index] for _, cells in rows]) for index, name in enumerate(names)]
+    texts = list(map(is_untyped, fields))
     records = []
     for number, cells in rows:
         values = [
@@ -36,9 +60,9 @@ def read_workbook(path: Path, settings: ReadingSettings) -> Source:
         size = sum(len(value) for value in values if isinstance(value, str))
         records.append(Record(number, size, dict(zip(names, values, strict=True))))
     origin = f"Row {line} of the sheet '{sheet.name}' in {path.name} is read as the header; if that is wrong, "
-    origin += "set 'sheet' (or --sheet) or make the header the first row."
+    origin += f"set 'sheet' (or --sheet) or make the header the first row. {NO_HEADER}"
     warn_of_titles(above, origin)
-    return RecordSource(lambda: records, pa.schema(fields, {ORIGIN: origin}))
+    return RecordSource(lambda: records, pa.schema(fields, {} if given else {ORIGIN: origin}))
 
 
 def _sheet_name(book: CalamineWorkbook, wanted: str | None) -> str:
@@ -56,14 +80,32 @@ def _sheet_name(book: CalamineWorkbook, wanted: str | None) -> str:
     return (filled or book.sheet_names)[0]
 
 
+def _sheet_xml(path: Path, name: str) -> bytes:
+    with ZipFile(path) as book:
+        sheets, links = (ElementTree.fromstring(book.read(part)) for part in _INDEXES)
+        sheet = next(sheet for sheet in sheets.iterfind(".//{*}sheet") if sheet.get("name") == name)
+        link = next(value for key, value in sheet.items() if key.endswith("}id"))
+        target = next(each.attrib["Target"] for each in links if each.get("Id") == link)
+        return book.read(f"xl/{target.lstrip('/').removeprefix('xl/')}")
+
+
+def _restore_digits(grid: list[list[Any]], xml: bytes, top: int, left: int) -> None:
+    """Calamine reads every number as a float, while a file that a program wrote may have more digits."""
+    for letters, number, digits in _LONG_INTEGER.findall(xml):
+        column = sum((letter - 64) * 26**power for power, letter in enumerate(letters[::-1]))
+        cells = grid[int(number) - 1 - top]
+        if isinstance(cells[column - 1 - left], float):
+            cells[column - 1 - left] = int(digits)
+
+
 def _value(cell: object) -> object:
     """A sheet stores every number as a float. Dates and times become ISO text."""
-    if isinstance(cell, float) and cell.is_integer() and abs(cell) <= 2**53:
-        return int(cell)
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e21:
+        return int(cell) if abs(cell) < _EXACT else int(Decimal(repr(cell)))
     return cell if isinstance(cell, int | float) else str(cell) or None
 
 
 def _field(name: str, values: list[object]) -> "pa.Field[Any]":
     """Among texts, a number is text too: the spreadsheet made it a number, not whoever typed it."""
     has_text = any(isinstance(value, str) for value in values)
-    return untyped_field(name) if has_text else pa.field(name, column_type(values))
+    return untyped_field(name) if has_text else field_of(name, values)

@@ -22,7 +22,7 @@ from prefixflow.pipeline.prompts.messages import Message, canonical_tools, check
 from prefixflow.pipeline.tables.names import template_names
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tables.table import Table
-from prefixflow.pipeline.tables.untyped import is_untyped
+from prefixflow.pipeline.tables.untyped import Untyped, is_untyped
 from prefixflow.pipeline.tasks.outputs import TextOutput
 from prefixflow.pipeline.tasks.task import ROW_TEXT, Program, StandaloneTask, ask_for, text_before_row
 from prefixflow.pipeline.validation import explain
@@ -80,7 +80,8 @@ class RequestTableTask(StandaloneTask):
 
     def _decoding(self, row: Row) -> Decoding:
         own = {name: row[name] for name in self._settings if row[name] not in (None, "")}
-        if self._stop_is_untyped and re.fullmatch(r'\[\s*(".*")?\s*\]', own.get("stop", ""), re.DOTALL):
+        is_typed = not (self._stop_is_untyped or isinstance(own.get("stop"), Untyped))
+        if not is_typed and re.fullmatch(r'\[\s*(".*")?\s*\]', own.get("stop", ""), re.DOTALL):
             own["stop"] = row.nested("stop")
         kinds = [without_nulls(row[n]) if n in self._structs else row.nested(n) for n in ("labels", "schema")]
         given = [self._defaults | own | self._overrides, *kinds, self._thinking]

@@ -118,6 +118,9 @@ class RowTask(Protocol):
     def applies(self, row: Row, chat: ChatFormat) -> bool:
         """False leaves the task out of this row. Raises `RowError`."""
 
+    def is_example(self, row: Row, chat: ChatFormat) -> bool:
+        """Whether one of its examples is this very row."""
+
     def decoding(self, row: Row) -> Decoding:
         """How the row's final answer is made. Raises `RowError`."""
 
@@ -144,6 +147,9 @@ class StandaloneTask:
 
     def applies(self, row: Row, chat: ChatFormat) -> bool:
         return True
+
+    def is_example(self, row: Row, chat: ChatFormat) -> bool:
+        return False
 
     def masks(self, row: Row, chat: ChatFormat, ignored: Collection[str]) -> Iterable[tuple[str, str]]:
         return ()

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,7 @@ from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tables.untyped import as_untyped, is_untyped
 from prefixflow.pipeline.tasks.examples import examples_of
+from prefixflow.pipeline.tasks.expected import plain_text
 from prefixflow.pipeline.tasks.kinds import Kind
 from prefixflow.pipeline.tasks.references import Reference, References, check_uses
 from prefixflow.pipeline.tasks.task import ROW_TEXT, Ask, Program, ask_for, text_before_row, with_stand_ins
@@ -54,6 +56,7 @@ class TemplatedTask:
         self.expected = task.expected and table.require(task.expected, f"tasks.{name}.expected")
         self._job, self._layout = job, job.chosen_layout
         self._examples = examples_of(name, task, kind, sampling.get("seed", 0), files)
+        self._example_texts = {plain_text(shot.user) for shot in self._examples}
         self._tools = canonical_tools(job.tools)
         self._context = files.texts(job.context, "context") if job.context else None
         self._system = None if job.system is None else Template(job.system, "system")
@@ -113,6 +116,17 @@ class TemplatedTask:
 
     def applies(self, row: Row, chat: ChatFormat) -> bool:
         return not self._when or self._when.holds(self._values(chat, {name: row[name] for name in self._tested_inputs}))
+
+    def is_example(self, row: Row, chat: ChatFormat) -> bool:
+        if not self._example_texts:
+            return False
+        document = [self._job.document] if self._job.document else []
+        cells = [str(row[name]) for name in dict.fromkeys([*document, *self._inputs])]
+        texts = [" ".join(cells), max(cells, key=len, default="")]
+        with suppress(RowError):
+            prompt = self._prompt.render(self._values(chat, {name: row[name] for name in self._inputs}))
+            texts.append(" ".join([*map(row.text, document), prompt]))
+        return not self._example_texts.isdisjoint(map(plain_text, texts))
 
     def decoding(self, row: Row) -> Decoding:
         return self._kind.decoding

@@ -72,6 +72,23 @@ def test_what_settles_the_reading_of_a_table_goes_into_the_job(prefixflow, tiny_
     assert "Très bien" in prefixflow("plan", "job.yaml", "--show", 0).out
 
 
+@pytest.mark.parametrize(
+    ("lines", "has_header"),
+    [
+        ([f"{number},Late,slow" for number in range(3)], False),
+        (["The box was torn.", "It came late."], False),
+        (["The box was torn, and it is wet.", "It came late, again."], False),
+        (["id,How did you like the parcel?", "1,Fine", "2,Late"], True),
+        (["Review text", "The box was torn.", "It came late."], True),
+    ],
+)
+def test_a_first_row_of_data_is_not_taken_for_the_header(prefixflow, tiny_model, lines, has_header):
+    Path("rows.csv").write_text("\n".join(lines))
+    assert prefixflow("init", "rows.csv", "--model", tiny_model).status == 0
+    assert (Job.from_file("job.yaml").columns is None) == has_header
+    assert lines[has_header].split(",")[lines[-1][0].isdigit()] in prefixflow("plan", "job.yaml", "--show", 0).out
+
+
 def test_labels_come_from_every_row(init):
     init({"text": TEXTS * 300, "topic": [1] * 1199 + [2]})
     assert Job.from_file("job.yaml").tasks["predicted_label"].labels == ["1", "2"]

@@ -23,8 +23,8 @@ from prefixflow.pipeline.options import Options
 from prefixflow.pipeline.planning.drafts import draft_requests
 from prefixflow.pipeline.planning.requests import plan_batches
 from prefixflow.pipeline.records import Planned
-from prefixflow.pipeline.results.metrics import expected_of
 from prefixflow.pipeline.run import run_job
+from prefixflow.pipeline.tasks.expected import expected_of
 from prefixflow.pipeline.workload import Workload
 
 CONFIDENCE = 0.95

@@ -7,7 +7,15 @@ from prefixflow.pipeline import JobError
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.urls import Url
 
-KEYS = ["a 1.jsonl", "b%20.jsonl", "day=2/c.jsonl", "_tmp/d.jsonl", "run/run.json", "run/work/e.jsonl", "notes.txt"]
+KEYS = [
+    "a 1.jsonl",
+    "b%20.jsonl",
+    "day=2/c.jsonl",
+    "_tmp/d.jsonl",
+    "run/run.json",
+    "run/work/round-0/e.jsonl",
+    "README.txt",
+]
 
 
 @pytest.fixture
@@ -42,7 +50,7 @@ def test_a_url_names_a_file_a_folder_or_a_glob_and_only_those_are_downloaded(fil
 
 @pytest.mark.parametrize(
     ("name", "fault"),
-    [("in/none.jsonl", "does not exist"), ("in/notes.txt", "known endings"), ("in/bad.parquet", "cannot read")],
+    [("in/none.jsonl", "does not exist"), ("in/README.txt", "known endings"), ("in/bad.parquet", "cannot read")],
 )
 def test_a_fault_names_the_url(filled, tmp_path, name, fault):
     filled.put("in/bad.parquet", "not Parquet")

@@ -224,12 +224,14 @@ def test_partition_folders_give_columns_and_are_part_of_the_digest(tmp_path):
     assert Table(top, tmp_path).digest(["day"]) != before
 
 
-def test_a_folder_of_texts_has_a_row_for_each(tmp_path, caplog):
-    for name, data in {"a.txt": "\ufeffOne\r\n", "b/_c.md": "", "d.txt": b"caf\xe9", "e.pdf": "", ".f.md": ""}.items():
+def test_a_folder_of_texts_has_a_row_for_each(tmp_path):
+    files = {"a.txt": "\ufeffOne\r\n", "b/_c.md": "Two", "d.txt": b"caf\xe9", "e.pdf": "", ".f.md": "", "g.md": "\n"}
+    for name, data in files.items():
         write(tmp_path / name, data)
-    *good, bad = read(tmp_path)
-    assert good == [{"path": "a.txt", "text": "One\r\n"}, {"path": "b/_c.md", "text": ""}]
-    assert bad.startswith("d.txt: it is not UTF-8") and "e.pdf" in caplog.text
+    *good, undecodable, other, empty = read(tmp_path)
+    assert good == [{"path": "a.txt", "text": "One\r\n"}, {"path": "b/_c.md", "text": "Two"}]
+    assert undecodable.startswith("d.txt: it is not UTF-8") and other.startswith("e.pdf: among texts")
+    assert empty == "g.md: it is empty"
     before = Table(tmp_path, tmp_path).digest([])
     (tmp_path / "a.txt").rename(tmp_path / "a2.txt")
     assert Table(tmp_path, tmp_path).digest([]) != before
@@ -237,14 +239,17 @@ def test_a_folder_of_texts_has_a_row_for_each(tmp_path, caplog):
 
 def test_what_describes_a_folder_of_tables_is_not_input(tmp_path, caplog):
     write(tmp_path / "README.md", "About")
-    write(tmp_path / "rows.orc", "")
     with pytest.raises(JobError, match="holds no table"):
         read(tmp_path)
     write(tmp_path / "rows.csv", "a\n1")
-    write(tmp_path / "~$open.xlsx", "")
-    assert read(tmp_path) == [{"a": "1"}] and not caplog.text
-    write(tmp_path / "info.json", '{"a": 2}')
-    assert read(tmp_path) == [{"a": "1"}] and "info.json" in caplog.text
+    for name in ("~$open.xlsx", "dataset_info.json", "state.json", "cache-1f.arrow", "_SUCCESS", "job.yaml"):
+        write(tmp_path / name, "tasks: {}")
+    assert read(tmp_path) == read(tmp_path / "*") == [{"a": "1"}] and not caplog.text
+    write(tmp_path / "tail.json", '[{"a": "2"}]')
+    assert read(tmp_path) == [{"a": "1"}, {"a": "2"}]
+    write(tmp_path / "rows.orc", "")
+    with pytest.raises(JobError, match=r"other files, such as rows.orc. Pick one kind with a glob such as \*\*/\*.csv"):
+        read(tmp_path)
 
 
 def test_an_object_store_serves_texts_and_compressed_partitions(bucket, tmp_path):
