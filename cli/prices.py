@@ -15,12 +15,11 @@ def print_prices(prices: Iterable[Mapping[str, Any]]) -> None:
         counts = "counted exactly" if price["input_tokens"] == "exact" else "estimated"
         outputs = "measured"
         if price["output_tokens"] == "assumed":
-            outputs = f"assumed to fill max_tokens, which is {money(price['usd_answers'])} at the plain rate"
+            outputs = f"assumed to fill max_tokens; output is {money(price['usd_answers'])} at the plain rate"
         notes = [f"Prompt tokens are {counts}; answers are {outputs}."]
         notes += [f"Cache rules: {price['rules_in_use']} ({price['rules']})."] if price["rules_in_use"] else []
         notes += price["notes"]
         if seconds := price.get("break_even_seconds"):
-            notes.append(
-                f"To cost less, your machine must take under {seconds:,.1f} seconds, or less if answers are short."
-            )
+            shown = f"{seconds:,.1f}" if seconds >= 1 else f"{seconds:.2g}"
+            notes.append(f"To cost less, your machine must take under {shown} seconds, or less if answers are short.")
         print_text("".join(f"  {note}\n" for note in notes))

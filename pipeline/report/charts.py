@@ -25,7 +25,8 @@ _CONFIG = {
     "aria": False,
     "axis": {"labelColor": _FAINT, "titleColor": _FAINT, "titleFontWeight": "normal", "gridColor": _LINE}
     | {"domain": False, "ticks": False, "labelPadding": 6, "labelFontSize": 12, "titleFontSize": 12, "tickCount": 4},
-    "legend": {"labelLimit": 0, "labelColor": _FAINT, "labelFontSize": 12, "orient": "top", "title": None},
+    "legend": {"labelLimit": 0, "labelColor": _FAINT, "labelFontSize": 12, "orient": "top", "title": None}
+    | {"columnPadding": 24},  # A reader's font may be wider than the one that Vega measures.
     "text": {"color": _INK, "fontSize": 12},
 }
 

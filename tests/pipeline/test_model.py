@@ -63,7 +63,7 @@ def test_nothing_stored_is_served_to_another_adapter_or_other_options(tiny_model
         rows = [{"text": f"{number} {text}"} for number in range(5)]
         job = make_job(rows, system=SENTENCES[4] * 10, tasks={"gist": "{{ text }}"}, **keys)
         summary = run(job, cache="all").summary
-        return plan_job(job).computed_tokens - summary["computed_tokens"]
+        return plan_job(job, cache="prefix").computed_tokens - summary["computed_tokens"]
 
     assert [stored_tokens(), stored_tokens(adapter=adapter), stored_tokens(model_options={"rope_theta": 50.0})] == [
         0

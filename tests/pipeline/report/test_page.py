@@ -80,7 +80,7 @@ def test_a_second_night_prices_the_same_requests_on_both_sides(make_job, run, ra
     (both, page), (alone, _) = costs(second), costs(night(3, range(6, 9), "prefix"))
     assert both.pop("measured") and alone.pop("measured")
     assert both == pytest.approx(alone)
-    assert "for the 3 requests that the model answered" in page and "The other 7 " in page
+    assert "for the requests that the model answered: 3 of 10." in page
 
     nothing_new, page = costs(earlier)
     assert list(nothing_new) == ["measured"] and nothing_new["measured"] > 0
