@@ -30,7 +30,7 @@ from prefixflow.pipeline.results.result import RunResult
 from prefixflow.pipeline.run import run_job
 from prefixflow.pipeline.store.comparison import ComparisonFolder
 from prefixflow.pipeline.store.durable import write_json
-from prefixflow.pipeline.store.fingerprint import fingerprint, short_name
+from prefixflow.pipeline.store.fingerprint import Fingerprint
 from prefixflow.pipeline.urls import Url
 from prefixflow.pipeline.workload import Workload
 
@@ -68,7 +68,7 @@ def compare_job(
         raise JobError("compare sets --cache itself" if "cache" in options else "--sample: must be at least 1")
     workload = Workload(job, Options.of(**options))
     load_prices(pricing.price, datetime.datetime.now(datetime.UTC))  # Refused before the runs, not after.
-    output = output or Path("runs", f"{workload.job.name}-compare-{short_name(fingerprint(workload))}")
+    output = output or Path("runs", f"{workload.job.name}-compare-{Fingerprint(workload).short_name}")
     if isinstance(path := locate(output, workload.chat.date), Url):
         raise JobError(f"compare writes to a local folder, not to {path}: choose one with --output")
     folder = ComparisonFolder(path)

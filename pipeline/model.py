@@ -1,15 +1,16 @@
 """What is known of the model before its weights load."""
 
-import hashlib
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from prefixflow.engine.errors import EngineError
 from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.model_folder import ModelFolder
 from prefixflow.pipeline.options import Options
 from prefixflow.pipeline.prompts.end_tokens import missing_end_tokens
 from prefixflow.pipeline.validation import user_path
@@ -19,10 +20,7 @@ if TYPE_CHECKING:
 
     from prefixflow.engine.models.adapter import Adapter
 
-_MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".jinja"}
-_ADAPTER_FILES = _MODEL_FILES - {".bin"}
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
 _GPU_FLOPS, _CORE_FLOPS = 1e14, 3e10
 
 
@@ -33,9 +31,11 @@ class ModelInfo:
     commit: str | None
     """The hub commit. Weights load from it, even if the branch has moved since."""
     version: str
-    """Changes whenever the model does: the commit, or a hash of the folder's listing."""
+    """Changes whenever the model does: the commit, or a hash of the folder's contents."""
     adapter: "Adapter | None"
     adapter_version: str | None
+    folders: tuple[ModelFolder, ...]
+    """Those of the two that are not from the hub, and so can be overwritten."""
     options: dict[str, Any] = field(repr=False)
     """The job's `model_options`, which may hold a token."""
     device: str
@@ -49,6 +49,11 @@ class ModelInfo:
     """Each ends an answer or a label."""
     added_end_tokens: frozenset[int]
     """Those of them that the model's own settings lack. Answers depend on them; KV does not."""
+
+    def known_as(self, versions: Mapping[str, str]) -> Self:
+        """With other names for the versions of its folders."""
+        adapter = self.adapter_version and versions.get(self.adapter_version, self.adapter_version)
+        return replace(self, version=versions.get(self.version, self.version), adapter_version=adapter)
 
     @property
     def stored_options(self) -> dict[str, Any]:
@@ -66,9 +71,16 @@ class ModelInfo:
         adapter: str | None,
         model_options: dict[str, Any],
         template_options: dict[str, Any],
+        cache: Path,
     ) -> Self:
         """`folder` is what a path in `name` is relative to. Raises `JobError`."""
         name = name_or_folder(name, folder, "model")
+        # Before anything else is read of them, so that a worker notices any change from here on.
+        has_code = bool(model_options.get("trust_remote_code"))
+        own, tuned = (
+            ModelFolder.find(name, "model", has_code, cache),
+            ModelFolder.find(adapter, "adapter", False, cache),
+        )
 
         # Imported here, so that a job with any other mistake is refused without waiting seconds for torch.
         import torch
@@ -92,9 +104,8 @@ class ModelInfo:
             tuning = Adapter.find(adapter, loading.token) if adapter else None
         except EngineError as error:
             raise JobError(str(error)) from None
-        is_local = Path(name).is_absolute()
         try:
-            found = None if is_local else cached_file(name, "config.json", revision=revision, token=loading.token)
+            found = None if own else cached_file(name, "config.json", revision=revision, token=loading.token)
             commit = Path(found).parent.name if found else None
             tokenizer = _load_tokenizer(name, commit, tuning, config, loading.hub)
         except Exception as error:  # Each tokenizer format raises its own kind.
@@ -103,7 +114,6 @@ class ModelInfo:
         if not isinstance(tokenizer, PreTrainedTokenizerFast) or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise JobError(f"model {name} has no tokenizer.json, or other files from which one can be made")
 
-        suffixes = _MODEL_FILES | {".py"} if loading.hub["trust_remote_code"] else _MODEL_FILES
         text = config.get_text_config()
         named = _named_end_tokens(name, commit, config, loading.token)
         if tokenizer.eos_token_id is not None and (tuning or not named):  # An adapter may have learnt another.
@@ -115,9 +125,10 @@ class ModelInfo:
         return cls(
             name=name,
             commit=commit,
-            version=commit or _listing_digest(Path(name), suffixes),
+            version=own.version if own else str(commit),
             adapter=tuning,
-            adapter_version=(tuning.commit or _listing_digest(tuning.folder, _ADAPTER_FILES)) if tuning else None,
+            adapter_version=tuned.version if tuned else tuning.commit if tuning else None,
+            folders=tuple(filter(None, (own, tuned))),
             options=model_options,
             device=str(place),
             dtype=str(precision).removeprefix("torch."),
@@ -171,16 +182,3 @@ def _named_end_tokens(name: str, commit: str | None, config: "PreTrainedConfig",
     if named is None:
         named = getattr(config.get_text_config(), "eos_token_id", None)
     return set([named] if isinstance(named, int) else named or ())
-
-
-def _listing_digest(folder: Path, suffixes: set[str]) -> str:
-    """From names, sizes, times of change and samples: reading many gigabytes of weights would hold up every command."""
-    digest = hashlib.sha256()
-    for path in sorted(path for path in folder.iterdir() if path.suffix in suffixes and path.is_file()):
-        status = path.stat()
-        digest.update(ascii((path.name, status.st_size, status.st_mtime_ns)).encode())
-        with path.open("rb") as file:
-            for start in range(0, status.st_size, max(_SAMPLE_BYTES, status.st_size // _SAMPLES)):
-                file.seek(start)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:40]

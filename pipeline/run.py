@@ -24,8 +24,8 @@ from prefixflow.pipeline.results.result import RunResult
 from prefixflow.pipeline.results.summary import summarize
 from prefixflow.pipeline.retries import retrying, writing_to
 from prefixflow.pipeline.store.durable import read_json, write_json
-from prefixflow.pipeline.store.fingerprint import fingerprint, short_name
-from prefixflow.pipeline.store.folder import RunFolder, now
+from prefixflow.pipeline.store.fingerprint import Fingerprint
+from prefixflow.pipeline.store.folder import RunFolder, default_folder, now
 from prefixflow.pipeline.store.place import open_place
 from prefixflow.pipeline.store.rounds import Round, stored_rounds
 from prefixflow.pipeline.urls import Url
@@ -72,10 +72,10 @@ class Run:
         self._started = time.perf_counter()
         self._attempt = now()
         self._workload = workload = Workload(job, options, before_model=before_model)
-        self._fingerprint = fingerprint(workload)
+        self._fingerprint = Fingerprint(workload)
         self.name = workload.job.name
-        default = Path("runs", f"{self.name}-{short_name(self._fingerprint)}")
-        self._place = open_place(options.output or str(default), workload.chat.date)
+        output = options.output or str(default_folder(self.name, self._fingerprint))
+        self._place = open_place(output, workload.chat.date)
         self.folder = self._place.shown
         for file in filter(self._place.holds, [*workload.table.paths, *workload.files.digests]):
             raise JobError(f"the output folder {self.folder} holds the input {file}: choose another with --output")
@@ -95,8 +95,8 @@ class Run:
             self._resources = stack.pop_all()
         self.run_id: str = self._manifest["run_id"]
         workload, date = self._workload, datetime.date.fromisoformat(self._manifest["date"])
-        if date != workload.chat.date and (workload.chat.uses_date or any(task.uses_date for task in workload.tasks)):
-            logger.warning("This run's prompts have the date %s. For another day's answers, pass --date.", date)
+        if date != workload.chat.date and workload.shows_date:
+            logger.warning("Resuming the unfinished run of %s, whose prompts keep that date.", date)
         workload.chat.date = date
         self._cascade = None
         if workload.options.cache == "all" and not self.is_finished:

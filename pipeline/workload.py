@@ -108,7 +108,7 @@ class Workload:
         job, options = self.job, self.options
         adapter = job.adapter and name_or_folder(with_date(job.adapter, self._day), job.folder, "adapter")
         inspect = partial(ModelInfo.inspect, options=options, adapter=adapter, model_options=job.model_options)
-        inspect = partial(inspect, template_options=job.chat_template_options)
+        inspect = partial(inspect, template_options=job.chat_template_options, cache=self.cache_settings.folder)
         if options.model:
             revision = job.revision if options.model == job.model else None
             return inspect(with_date(options.model, self._day), revision, Path.cwd())
@@ -124,6 +124,11 @@ class Workload:
     @cached_property
     def model_chat(self) -> ModelChat:
         return ModelChat(self.model.tokenizer, self.job.chat_template_options, self.options.raw)
+
+    @property
+    def shows_date(self) -> bool:
+        """Whether the run's date can change an answer."""
+        return self.chat.uses_date or any(task.uses_date for task in self.tasks)
 
     def with_chat(self, chat: ChatFormat, window: int | None) -> Self:
         """The same job, as another tokenizer counts it, or in another window."""

@@ -115,6 +115,10 @@ def load_model(
         raise EngineError(f"cannot load model {described}: {error}") from error
     if missing := sorted(report["missing_keys"]):
         raise EngineError(f"model {described} has no weights for {missing[0]} ({len(missing)} tensors are missing)")
+    if device.type == "cpu" and Path(name).is_dir():
+        # The weights may still be mapped from their files, and would change if someone saved another model over those.
+        for tensor in (*loaded.parameters(), *loaded.buffers()):
+            tensor.data = tensor.data.clone()
     return tuning.apply(loaded) if tuning else loaded
 
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-from prefixflow.pipeline.caches.database import CacheSettings, Database
+from prefixflow.pipeline.caches.database import Database, PrefixSettings
 from prefixflow.pipeline.caches.keys import Keys
 from prefixflow.pipeline.caches.results import ResultStore
 from prefixflow.pipeline.caches.semantic.subjects import check_packages
 from prefixflow.pipeline.caches.upkeep import drop_expired, make_room
+from prefixflow.pipeline.identity import kv_scope
 from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.planner import Source
+from prefixflow.pipeline.planning.requests import fixed_openings
 from prefixflow.pipeline.records import Entry, Planned
 from prefixflow.pipeline.workload import Workload
 
@@ -20,18 +22,21 @@ class Cascade:
         self._settings = workload.cache_settings
         self._database = Database(self._settings.folder, create=bool(run_id))
         self._results = ResultStore(self._database, self._settings, workload.model.name)
-        self._keys = Keys(workload)
+        self._keys = Keys(workload, self._database)
         self._semantic = None
         if run_id and (settings := workload.job.semantic_cache):
             check_packages()
             from prefixflow.pipeline.caches.semantic.layer import SemanticLayer
 
-            self._semantic = SemanticLayer(workload, settings, self._database, self._results)
+            self._semantic = SemanticLayer(workload, self._keys.model, settings, self._database, self._results)
 
     @property
-    def for_workers(self) -> CacheSettings | None:
+    def for_workers(self) -> PrefixSettings | None:
         """Where they keep prefixes. None if the cache has proved unusable, which has been said once."""
-        return self._database.read(lambda _: self._settings)
+        openings = {tokens.tobytes(): tokens for tokens in fixed_openings(self._workload).values()}
+        model = self._keys.model
+        settings = PrefixSettings(self._settings, model.name, kv_scope(model), list(openings.values()))
+        return self._database.read(lambda _: settings)
 
     def sources(self, round_index: int) -> list[Source]:
         """The planner itself finds the duplicates among what these leave, by the keys that they get here."""

@@ -4,15 +4,16 @@ import logging
 import os
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from prefixflow.engine.tree import Tokens
 from prefixflow.pipeline.errors import RunError
 from prefixflow.pipeline.validation import user_path
 
@@ -54,6 +55,11 @@ _MIGRATIONS = [
     ALTER TABLE results ADD COLUMN reasoning TEXT;
     ALTER TABLE results ADD COLUMN reasoning_tokens INTEGER NOT NULL DEFAULT 0;
     """,
+    # The blank alias marks a cache that has entries from before: see aliases.py.
+    """
+    CREATE TABLE aliases (version TEXT NOT NULL UNIQUE, former TEXT NOT NULL UNIQUE);
+    INSERT INTO aliases SELECT '', '' WHERE EXISTS (SELECT 1 FROM results) OR EXISTS (SELECT 1 FROM prefixes);
+    """,
 ]
 """The file's `user_version` is the number of these that it has had."""
 
@@ -72,6 +78,14 @@ class CacheSettings:
     @property
     def expiry(self) -> float | None:
         return time.time() + self.ttl if self.ttl else None
+
+
+class PrefixSettings(NamedTuple):
+    cache: CacheSettings
+    model: str
+    scope: str
+    openings: Sequence[Tokens]
+    """The job's own text with which its prompts begin. Nothing beyond it is stored."""
 
 
 def cache_folder(given: str | Path | None) -> Path:
@@ -116,7 +130,7 @@ class Database:
         if self._connection is None:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             path = self.folder / FILE_NAME
-            # Switching a new file to WAL does not wait for others as a transaction does.
+            # Two runs must not both migrate the file.
             with FileLock(self.folder / ".lock", timeout=_BUSY_SECONDS, mode=0o600):
                 if not path.exists():
                     os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
@@ -143,7 +157,9 @@ def _prepare(connection: sqlite3.Connection) -> None:
     if version > len(_MIGRATIONS):
         raise sqlite3.NotSupportedError(f"it has format version {version}, which needs a newer prefixflow")
     if version == 0:
-        connection.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")
+        connection.executescript("PRAGMA auto_vacuum = INCREMENTAL")
+    # Not WAL, whose index is in shared memory: on a cluster the home folder, and so this file, is on many hosts.
+    connection.executescript("PRAGMA journal_mode = DELETE")
     connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON; PRAGMA cache_size = -65536")
     for number, script in enumerate(_MIGRATIONS[version:], version + 1):
         connection.executescript(f"BEGIN IMMEDIATE; {script} PRAGMA user_version = {number}; COMMIT")

@@ -10,27 +10,20 @@ import unicodedata
 from functools import lru_cache
 
 from prefixflow.pipeline.answers.decoding import load_decoding
-from prefixflow.pipeline.model import ModelInfo
+from prefixflow.pipeline.caches.aliases import as_cached
+from prefixflow.pipeline.caches.database import Database
+from prefixflow.pipeline.identity import result_scope
 from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.records import KEY_BYTES, Planned
 from prefixflow.pipeline.tasks.task import Ask
 from prefixflow.pipeline.workload import Workload
 
-_SEMANTICS = 1
-"""To be raised by a release in which the same request gets another answer."""
 _SPACES = re.compile(r"\s+")
 
 
-def model_scope(model: ModelInfo) -> str:
-    """Everything about the model on which its KV and its answers depend."""
-    changes = [model.adapter_version, model.stored_options]
-    parts = [_SEMANTICS, model.version, model.dtype, *(changes if any(changes) else ())]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
-
-
 class Keys:
-    def __init__(self, workload: Workload) -> None:
-        self._workload, self._scope = workload, model_scope(workload.model)
+    def __init__(self, workload: Workload, database: Database) -> None:
+        self._workload, self.model = workload, as_cached(workload.model, database)
         self._normalize, self._ignored = sorted(set(workload.job.normalize)), workload.job.cache_ignore
         self._opening = lru_cache(maxsize=1024)(self._hash_decoding)
 
@@ -42,8 +35,9 @@ class Keys:
         return digest.digest()[:KEY_BYTES]
 
     def _hash_decoding(self, stored: str) -> tuple["hashlib._Hash", bool]:
-        opening = json.dumps([self._scope, self._normalize, bool(self._ignored), stored])
-        return hashlib.sha256(opening.encode()), bool(load_decoding(stored).temperature)
+        decoding = load_decoding(stored)
+        opening = json.dumps([result_scope(self.model, decoding), self._normalize, bool(self._ignored), stored])
+        return hashlib.sha256(opening.encode()), bool(decoding.temperature)
 
     def _loose_text(self, draft: Draft) -> bytes:
         assert isinstance(draft.ask, Ask)

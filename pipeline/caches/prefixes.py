@@ -9,7 +9,6 @@ from bisect import bisect, insort
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import safetensors.torch
@@ -17,9 +16,10 @@ from cachetools import LRUCache
 
 from prefixflow.engine import Request
 from prefixflow.engine.prefixes import PrefixKV
-from prefixflow.engine.tree import Fence, Tokens, shareable_length, tree_order
-from prefixflow.pipeline.caches.database import CacheSettings, Database
+from prefixflow.engine.tree import Fence, Tokens, common_length, shareable_length, tree_order
+from prefixflow.pipeline.caches.database import Database, PrefixSettings
 from prefixflow.pipeline.caches.upkeep import PREFIX_NAME_DIGITS, make_room, prefix_path
+from prefixflow.pipeline.planning.keepers import LEAST_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +48,9 @@ class _Prefix:
 
 
 class PrefixCache:
-    def __init__(self, settings: CacheSettings, model: str, scope: str) -> None:
-        self._settings, self._model, self._scope = settings, model, scope
-        self._database = Database(settings.folder)
+    def __init__(self, settings: PrefixSettings) -> None:
+        self._settings, self._model, self._scope, self._openings = settings
+        self._database = Database(self._settings.folder)
         self._prefixes = self._database.read(self._list) or []
         """In tree order, so that a prompt's longest match is one of its two neighbors."""
         self._database.close()  # It is needed rarely, and opens again by itself.
@@ -72,6 +72,11 @@ class PrefixCache:
         if (kv := self._host.get(prefix.name) or self._read(prefix)) is None:
             return self.load(request, held)
         return [(keys[:, held:length], values[:, held:length]) for keys, values in kv]
+
+    def storable(self, prefix: Tokens) -> int:
+        """How many of its tokens to keep: none that a row gave, however many rows share them."""
+        own = max((common_length(prefix, opening) for opening in self._openings), default=0)
+        return own if own >= LEAST_TOKENS else 0
 
     def offer(self, request: Request, read: Callable[[], PrefixKV]) -> None:
         if self._longest_match(request.prompt[: request.keep], request.fence)[0] <= request.keep - _LEAST_GAIN:
@@ -110,12 +115,12 @@ class PrefixCache:
         return sorted(prefixes)
 
     def _read(self, prefix: _Prefix) -> PrefixKV | None:
-        """The file is mapped, so it is copied only into the pool, and the system keeps it in host memory."""
+        """The file is read, not mapped: on NFS, another host's eviction of a mapped file would kill this process."""
         started, path = time.perf_counter(), prefix_path(self._settings.folder, prefix.name)
         try:
-            if _checksum(path) != prefix.checksum:
+            if zlib.crc32(data := path.read_bytes()) != prefix.checksum:
                 raise OSError("its contents are damaged")
-            tensors = safetensors.torch.load_file(path)
+            tensors = safetensors.torch.load(data)
         except (OSError, safetensors.SafetensorError) as error:
             self._prefixes.remove(prefix)
             # With no such entry nothing is wrong: another run has evicted or replaced it since it was listed.
@@ -144,20 +149,19 @@ class PrefixCache:
             return
         if self._longest_match(tokens, request.fence)[0] > len(tokens) - _LEAST_GAIN:
             return
-        fence = request.fence if request.fence and request.fence.position < len(tokens) else None
-        order = tree_order(tokens, fence)
+        order = tree_order(tokens)
         name = hashlib.sha256(self._scope.encode() + order).hexdigest()[:PREFIX_NAME_DIGITS]
         tensors = {
             f"{n}.{part}": t for n, pair in enumerate(kv) for part, t in zip(("keys", "values"), pair, strict=True)
         }
         data = safetensors.torch.save(tensors, {"format_version": _FORMAT_VERSION})
-        prefix = _Prefix(order, tokens, fence, name, len(data), zlib.crc32(data), self._token_seconds)
+        prefix = _Prefix(order, tokens, None, name, len(data), zlib.crc32(data), self._token_seconds)
 
         def change(connection: sqlite3.Connection) -> bool:
             path, now = prefix_path(self._settings.folder, name), time.time()
             path.parent.mkdir(0o700, exist_ok=True)
             try:
-                path.unlink(missing_ok=True)  # Another run may have it mapped.
+                path.unlink(missing_ok=True)  # Another run may be reading it.
                 path.touch(0o600)
                 path.write_bytes(data)
             except OSError:
@@ -166,8 +170,8 @@ class PrefixCache:
             connection.execute(
                 f"INSERT OR REPLACE INTO prefixes VALUES (NULL{', ?' * 12})",
                 (
-                    *(name, self._scope, self._model, fence and fence.owner, prefix.size),
-                    *(now, now, self._settings.expiry, tokens.astype("<i4").tobytes(), fence.position if fence else 0),
+                    *(name, self._scope, self._model, None, prefix.size),
+                    *(now, now, self._settings.expiry, tokens.astype("<i4").tobytes(), 0),
                     *(prefix.checksum, prefix.token_seconds),
                 ),
             )
@@ -178,14 +182,6 @@ class PrefixCache:
             self._host[name] = kv
             make_room(self._database, self._settings.size)
         self._database.close()
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while piece := file.read(1 << 17):
-            checksum = zlib.crc32(piece, checksum)
-    return checksum
 
 
 def _size(kv: PrefixKV) -> int:

@@ -73,7 +73,7 @@ def remove(database: Database, condition: str, values: Sequence[object]) -> int:
 
 def destroy(folder: Path) -> None:
     """For a cache too damaged to be emptied. Other files in the folder stay."""
-    for ending in ("", "-wal", "-shm"):
+    for ending in ("", "-journal", "-wal", "-shm"):
         (folder / f"{FILE_NAME}{ending}").unlink(missing_ok=True)
     for path in _prefix_files(folder):
         path.unlink(missing_ok=True)
@@ -125,7 +125,4 @@ def _delete(connection: sqlite3.Connection, folder: Path, ids: dict[str, list[tu
 
 
 def _shrink(database: Database) -> None:
-    """Give free pages back, and leave nothing deleted in the log."""
-    database.read(
-        lambda connection: connection.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
-    )
+    database.read(lambda connection: connection.executescript("PRAGMA incremental_vacuum"))

@@ -1,4 +1,7 @@
-"""Picks the prefixes whose KV is worth keeping for later runs: long ones that many rows use."""
+"""Picks the prefixes whose KV is worth keeping for later runs: long ones that many rows use.
+
+The prefix cache then cuts each down to the job's own text.
+"""
 
 from array import array
 
@@ -7,9 +10,8 @@ import numpy as np
 from prefixflow.pipeline.planning.branches import TreeWalk
 from prefixflow.pipeline.planning.shards import Ordered
 
-_LEAST_TOKENS = 256
+LEAST_TOKENS = 256
 _LEAST_ROWS, _LEAST_SHARE = 4, 0.05
-"""By the share, a big job keeps its instructions and examples, but not each night's documents."""
 
 
 class Keepers:
@@ -32,7 +34,7 @@ class Keepers:
 
     def _step(self, shared: int) -> None:
         for branch in self._walk.step(shared)[1]:
-            if branch.end < _LEAST_TOKENS or branch.requests < self._least_requests:
+            if branch.end < LEAST_TOKENS or branch.requests < self._least_requests:
                 continue
             if len(np.unique(self._rows[branch.first : branch.first + branch.requests])) >= _LEAST_ROWS:
                 self._lengths[branch.first] = max(branch.end, self._lengths.get(branch.first, 0))

@@ -53,7 +53,7 @@ def _started(prompt: Tokens, workload: Workload) -> Tokens:
     return prompt if prompt[: len(start)].tolist() == start else np.concatenate([np.array(start, np.int32), prompt])
 
 
-def _fixed_openings(workload: Workload) -> dict[RowTask, Tokens]:
+def fixed_openings(workload: Workload) -> dict[RowTask, Tokens]:
     texts = [task.opening(workload.chat) for task in workload.tasks]
     return dict(zip(workload.tasks, encode_prompts(workload, texts), strict=True))
 
@@ -69,7 +69,7 @@ def _counted(workload: Workload, draft: Draft, ask: Ask) -> Draft:
 def _plan(workload: Workload, drafts: list[Draft]) -> list[Planned | Entry]:
     prompts = iter(encode_prompts(workload, [draft.ask.text for draft in drafts if isinstance(draft.ask, Ask)]))
     records: list[Planned | Entry] = []
-    fixed = _fixed_openings(workload) if workload.privacy.is_needed else None
+    fixed = fixed_openings(workload) if workload.privacy.is_needed else None
     for origin, task, row, ask, hold in drafts:
         if isinstance(ask, Waiting):
             records.append(Entry(**origin.origin()))

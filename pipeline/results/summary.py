@@ -5,9 +5,9 @@ from importlib.metadata import version
 from platform import python_version
 from typing import Any
 
+from prefixflow.pipeline.identity import job_keys
 from prefixflow.pipeline.results.merge import Merge
 from prefixflow.pipeline.store.effort import elapsed
-from prefixflow.pipeline.store.fingerprint import job_keys
 from prefixflow.pipeline.store.folder import now
 from prefixflow.pipeline.store.rounds import Round
 from prefixflow.pipeline.workload import Workload
@@ -51,7 +51,7 @@ def summarize(
         "eager_steps": sum(effort.eager_steps for effort in efforts),
         "metrics": {task: quality.result() for task, quality in merge.quality.items()},
         "name": workload.job.name,
-        "job": job_keys(workload),
+        "job": job_keys(workload.job),
         "input": [str(path) for path in workload.table.paths],
         "model": model.name,
         "revision": model.version,

@@ -1,10 +1,12 @@
 """The run folder: its layout, its lock, and whose run it holds."""
 
 import datetime
+import glob
 import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,7 +16,7 @@ from filelock import FileLock, Timeout
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.options import ExportFormat
 from prefixflow.pipeline.store.durable import durable, is_whole_parquet, read_json, write_json
-from prefixflow.pipeline.store.fingerprint import Fingerprint, differences
+from prefixflow.pipeline.store.fingerprint import Fingerprint
 
 LOCK, MANIFEST = ".lock", "run.json"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -22,6 +24,16 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 def now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+
+
+def default_folder(name: str, fingerprint: Fingerprint) -> Path:
+    """Named for the fingerprint, unless the run is in another: it began on an earlier day, or in an earlier release."""
+    own = Path("runs", f"{name}-{fingerprint.short_name}")
+    for other in [] if own.exists() else sorted(own.parent.glob(f"{glob.escape(name)}-{'[0-9a-f]' * 8}")):
+        with suppress(JobError, OSError):
+            if RunFolder(other).check(fingerprint, overwrite=False):
+                return other
+    return own
 
 
 class RunFolder:
@@ -41,7 +53,7 @@ class RunFolder:
         self._input = self.work / "input.arrows"
         self._lock = FileLock(path / LOCK, blocking=False, thread_local=False)
 
-    def check(self, parts: Fingerprint, overwrite: bool) -> dict[str, Any] | None:
+    def check(self, fingerprint: Fingerprint, overwrite: bool) -> dict[str, Any] | None:
         """The manifest of the run to resume, or None to start one. Raises `JobError` if the folder may not be used."""
         manifest = read_json(self._manifest)
         if manifest is None or "fingerprint" not in manifest:
@@ -52,7 +64,7 @@ class RunFolder:
             return None
         if overwrite:
             return None
-        if changed := differences(manifest["fingerprint"], parts):
+        if changed := fingerprint.differences(manifest, self.summary.exists()):
             raise JobError(
                 f"{self.name} holds another run; what changed: {', '.join(changed)}. "
                 "Choose another folder with --output, or replace that run with --overwrite."
@@ -71,13 +83,13 @@ class RunFolder:
     def unlock(self) -> None:
         self._lock.release()
 
-    def start(self, parts: Fingerprint, date: datetime.date) -> dict[str, Any]:
+    def start(self, fingerprint: Fingerprint, date: datetime.date) -> dict[str, Any]:
         """Clear away any earlier run, and return the new one's manifest. Files that are not a run's stay."""
         self.drop_results()
         if self.work.exists():
             shutil.rmtree(self.work)
-        manifest = {"run_id": uuid.uuid4().hex[:12], "started_at": now(), "date": str(date), "fingerprint": parts}
-        return write_json(self._manifest, manifest)
+        manifest = {"run_id": uuid.uuid4().hex[:12], "started_at": now(), "date": str(date)}
+        return write_json(self._manifest, manifest | {"fingerprint": fingerprint.parts})
 
     def drop_results(self) -> None:
         self.drop_exports()

@@ -111,8 +111,7 @@ class Round:
         first = sum(before.requests for before in self.shards[:shard]) if self.keepers else 0
         for place, length in self.keepers:
             if 0 <= place - first < len(requests):
-                request = requests[place - first]
-                request.keep = min(length, request.fixed_tokens) if request.is_sensitive else length
+                requests[place - first].keep = length
         return requests
 
     def traffic(self) -> Traffic:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 
 from prefixflow.engine import Completion, EngineError, Request
 from prefixflow.pipeline.answers.decoders import Decoders
-from prefixflow.pipeline.caches.database import CacheSettings
-from prefixflow.pipeline.caches.keys import model_scope
+from prefixflow.pipeline.caches.database import PrefixSettings
 from prefixflow.pipeline.errors import JobError, RunError
+from prefixflow.pipeline.model_folder import ModelFolder, unchanged
 from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
 from prefixflow.pipeline.records import Entry, Planned
 from prefixflow.pipeline.store.effort import Effort
@@ -28,6 +28,7 @@ class WorkerSettings:
     model: str
     commit: str | None
     adapter: str | None
+    folders: Sequence[ModelFolder]
     model_options: dict[str, Any] = field(repr=False)
     device: str
     dtype: str
@@ -37,17 +38,17 @@ class WorkerSettings:
     tokenizer: ModelTokenizer
     end_tokens: frozenset[int]
     attempt: str
-    cache: CacheSettings | None
+    cache: PrefixSettings | None
     """Where prefixes are stored, if they are."""
-    scope: str
 
     @classmethod
-    def of(cls, workload: Workload, attempt: str, cache: CacheSettings | None = None) -> Self:
+    def of(cls, workload: Workload, attempt: str, cache: PrefixSettings | None = None) -> Self:
         model, options = workload.model, workload.options
         return cls(
             model=model.name,
             commit=model.commit,
             adapter=model.adapter.pinned if model.adapter else None,
+            folders=model.folders,
             model_options=model.options,
             device=model.device,
             dtype=model.dtype,
@@ -58,7 +59,6 @@ class WorkerSettings:
             end_tokens=model.end_tokens,
             attempt=attempt,
             cache=cache,
-            scope=model_scope(model),
         )
 
 
@@ -88,20 +88,21 @@ class Worker:
         from prefixflow.pipeline.caches.prefixes import PrefixCache
 
         started = time.perf_counter()
-        self._prefixes = PrefixCache(settings.cache, settings.model, settings.scope) if settings.cache else None
+        self._prefixes = PrefixCache(settings.cache) if settings.cache else None
         try:
-            self._engine = engine = Engine(
-                settings.model,
-                revision=settings.commit,
-                adapter=settings.adapter,
-                model_options=settings.model_options,
-                device=settings.device,
-                dtype=settings.dtype,
-                attention=settings.attention,
-                kv_memory=settings.kv_memory,
-                share=settings.share,
-                prefixes=self._prefixes,
-            )
+            with unchanged(settings.folders):
+                self._engine = engine = Engine(
+                    settings.model,
+                    revision=settings.commit,
+                    adapter=settings.adapter,
+                    model_options=settings.model_options,
+                    device=settings.device,
+                    dtype=settings.dtype,
+                    attention=settings.attention,
+                    kv_memory=settings.kv_memory,
+                    share=settings.share,
+                    prefixes=self._prefixes,
+                )
         except EngineError as error:
             raise JobError(str(error)) from None
         self._decoders = Decoders(settings.tokenizer, settings.end_tokens)
@@ -146,7 +147,9 @@ class Worker:
     def _take(self, request: Planned) -> Request:
         self._submitted[request.order] = request
         decoder = self._decoders.decoder(request.decoding, request.max_tokens, request.seed)
-        return Request(request.order, request.tokens(), decoder, request.fence, request.keep, request.hold)
+        tokens = request.tokens()
+        keep = self._prefixes.storable(tokens[: request.keep]) if request.keep and self._prefixes else 0
+        return Request(request.order, tokens, decoder, request.fence, keep, request.hold)
 
     def _step(self) -> list[Completion]:
         engine, effort, started = self._engine, self._effort, time.perf_counter()

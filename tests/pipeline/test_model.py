@@ -10,9 +10,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from prefixflow.pipeline import JobError, plan_job, report_runs
-from prefixflow.pipeline.caches.keys import model_scope
+from prefixflow.pipeline.identity import kv_scope
 from prefixflow.pipeline.options import Options
-from prefixflow.pipeline.store.fingerprint import fingerprint
+from prefixflow.pipeline.store.fingerprint import Fingerprint
 from prefixflow.pipeline.workload import Workload
 from tests.adapters import save_adapter, unmerged
 from tests.engine.oracle import generated
@@ -84,7 +84,7 @@ def test_a_run_is_taken_up_again_only_with_its_own_adapter(tiny_model, adapter, 
 def test_what_tells_models_apart(make_job):
     def identity(**options):
         workload = Workload(make_job(ROWS, model_options=options), Options.of())
-        return model_scope(workload.model), fingerprint(workload)
+        return kv_scope(workload.model), Fingerprint(workload).parts
 
     four, eight = (identity(quantization_config={f"load_in_{bits}bit": True}) for bits in (4, 8))
     assert all(len(set(map(str, parts))) == 3 for parts in zip(identity(), four, eight, strict=True))
@@ -94,8 +94,8 @@ def test_what_tells_models_apart(make_job):
 def test_a_job_without_these_keys_keeps_what_earlier_releases_stored(make_job):
     workload = Workload(make_job(ROWS), Options.of(dtype="float32"))
     scope = hashlib.sha256(f'[1, "{workload.model.version}", "float32"]'.encode()).hexdigest()[:32]
-    assert model_scope(workload.model) == scope
-    assert not [part for part in fingerprint(workload) if "adapter" in part or "model_options" in part]
+    assert kv_scope(workload.model) == scope
+    assert not [part for part in Fingerprint(workload).parts if "adapter" in part or "model_options" in part]
 
 
 def test_a_token_is_stored_nowhere(make_job, run):

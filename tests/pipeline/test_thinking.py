@@ -143,7 +143,7 @@ def test_a_cache_without_the_thoughts_columns_still_answers(job_with, run, tmp_p
     run(job_with(), cache="all", cache_dir=tmp_path / "cache")
     with closing(sqlite3.connect(tmp_path / "cache" / database.FILE_NAME)) as connection:
         drops = "".join(f"ALTER TABLE results DROP COLUMN {name};" for name in THOUGHT)
-        connection.executescript(f"{drops} PRAGMA user_version = 1")
+        connection.executescript(f"{drops} DROP TABLE aliases; PRAGMA user_version = 1")
     assert set(run(job_with(), cache="all", cache_dir=tmp_path / "cache").ledger["cache"]) == {"exact"}
 
 

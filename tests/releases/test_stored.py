@@ -1,6 +1,9 @@
 """What a user stored with a release opens, whole, in this one."""
 
 import json
+import shutil
+import sqlite3
+from contextlib import closing
 
 import polars as pl
 import pytest
@@ -54,6 +57,28 @@ def test_stored_results_still_hit(release, recorded, name):
     result = run(name, "again", cache_dir="cache")
     assert_answers_as_recorded(result, recorded, name)
     assert result.summary["forward_tokens"] == 0 and set(result.ledger["cache"]) == {"exact"}
+
+
+def test_a_json_answer_that_the_grammar_may_have_steered_is_not_served(release):
+    assert "exact" not in run("extraction", "again", cache_dir="cache").ledger["cache"]
+
+
+@pytest.mark.parametrize("is_met", [True, False], ids=["after a run of the original", "beside the original"])
+def test_stored_results_hit_for_a_copy_of_the_model(release, is_met):
+    shutil.copytree("model", "copy", copy_function=shutil.copy)
+    if is_met:
+        run("labels", "original", cache_dir="cache")
+    else:
+        with closing(sqlite3.connect("cache/cache.sqlite")) as connection, connection:
+            connection.execute("UPDATE results SET model = ?", [str(release / "model")])
+    assert set(run("labels", "again", cache_dir="cache", model="copy").ledger["cache"]) == {"exact"}
+
+
+def test_a_cache_ends_up_without_the_shared_memory_that_hosts_cannot_share(release):
+    for folder in ("cache", "new"):
+        run("batch", f"with {folder}", cache_dir=folder)
+        with closing(sqlite3.connect(f"{folder}/cache.sqlite")) as connection:
+            assert connection.execute("PRAGMA journal_mode").fetchall() == [("delete",)]
 
 
 def test_a_stored_prefix_still_hits(release):

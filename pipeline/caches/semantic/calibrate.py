@@ -106,7 +106,7 @@ def _distinct_subjects(workload: Workload, settings: SemanticSettings) -> list[S
         if isinstance(record, Planned) and not workload.privacy.is_sensitive(drafts[record.order].row)
     )
     distinct: dict[object, Subject] = {}
-    for subject in subjects_of(workload, settings.embedder, requests, drafts):
+    for subject in subjects_of(workload, workload.model, settings.embedder, requests, drafts):
         subject.request.prompt = b""  # Many copies of a long prefix would fill the memory.
         distinct.setdefault((subject.request.task, subject.scope, subject.cells), subject)
     return list(distinct.values())

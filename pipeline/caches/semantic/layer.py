@@ -13,6 +13,7 @@ from prefixflow.pipeline.caches.semantic.own_model import choose_verifier
 from prefixflow.pipeline.caches.semantic.store import NeighborStore
 from prefixflow.pipeline.caches.semantic.subjects import Subject, subjects_of
 from prefixflow.pipeline.job.semantic import SemanticSettings
+from prefixflow.pipeline.model import ModelInfo
 from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.planner import Source
 from prefixflow.pipeline.records import WAITING, Entry, Planned
@@ -23,9 +24,9 @@ Embedded = tuple[Subject, Vectors]
 
 class SemanticLayer:
     def __init__(
-        self, workload: Workload, settings: SemanticSettings, database: Database, results: ResultStore
+        self, workload: Workload, model: ModelInfo, settings: SemanticSettings, database: Database, results: ResultStore
     ) -> None:
-        self._workload, self._settings, self._results = workload, settings, results
+        self._workload, self._model, self._settings, self._results = workload, model, settings, results
         self._store = NeighborStore(database, workload.cache_settings, workload.model.name)
 
     def source(self, round_index: int) -> Source:
@@ -70,7 +71,7 @@ class SemanticLayer:
         return entries
 
     def _subjects(self, requests: Sequence[Planned], drafts: Mapping[int, Draft]) -> list[Subject]:
-        return list(subjects_of(self._workload, self._settings.embedder, requests, drafts))
+        return list(subjects_of(self._workload, self._model, self._settings.embedder, requests, drafts))
 
     def _embed(self, subjects: Sequence[Subject]) -> list[Embedded]:
         readable = [subject for subject in subjects if self._matcher.embedder.fits(subject.cells)]

@@ -7,8 +7,9 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from prefixflow.pipeline.answers.decoding import load_decoding
-from prefixflow.pipeline.caches.keys import model_scope
 from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.identity import result_scope
+from prefixflow.pipeline.model import ModelInfo
 from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.prompts.template import to_json
 from prefixflow.pipeline.records import Planned
@@ -32,18 +33,19 @@ def check_packages() -> None:
 
 
 def subjects_of(
-    workload: Workload, embedder: str, requests: Iterable[Planned], drafts: Mapping[int, Draft]
+    workload: Workload, model: ModelInfo, embedder: str, requests: Iterable[Planned], drafts: Mapping[int, Draft]
 ) -> Iterator[Subject]:
     """Those that ask, without sampling, for the final answer to a whole row that may be stored."""
     tasks = [task for task in workload.tasks if isinstance(task, TemplatedTask)]
     ignored = template_names(workload.job.cache_ignore)
     columns = {(t.name, t.item): sorted({c for c in t.shown if template_name(c) not in ignored}) for t in tasks}
-    shared = {(t.name, t.item): [model_scope(workload.model), t.identity(workload.chat), embedder] for t in tasks}
+    shared = {(t.name, t.item): [t.identity(workload.chat), embedder] for t in tasks}
     for request in requests:
         _, _, row, ask, _ = drafts[request.order]
         decoding, own = load_decoding(request.decoding), columns[member := (request.task, request.item)]
         is_whole = isinstance(ask, Ask) and not ask.fitted_by and request.stage == "answer"
         if is_whole and own and not decoding.temperature and not request.is_sensitive:
-            scope = hashlib.sha256(json.dumps([shared[member], own, request.tenant]).encode()).hexdigest()[:32]
+            parts = [[result_scope(model, decoding), *shared[member]], own, request.tenant]
+            scope = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
             cells = tuple(value if isinstance(value := row[column], str) else to_json(value) for column in own)
             yield Subject(request, scope, cells, bool(decoding.labels) or decoding.is_label_list)

@@ -1,4 +1,7 @@
-import polars as pl
+import sqlite3
+from contextlib import closing
+
+import numpy as np
 import pytest
 
 from prefixflow.pipeline.caches import prefixes
@@ -67,15 +70,24 @@ def test_short_or_little_used_prefix_is_not_stored(notes, night, cached, cache_d
     assert not list(cache_dir.glob("prefixes/*"))
 
 
-def test_stored_document_stays_with_its_tenant_and_a_sensitive_one_is_not_stored(notes, cached):
-    def least_cached(owner, name, private=False):
-        columns = {"text": [f"{n}{name}" for n in range(5)], "doc": [SYSTEM] * 5}
-        table = pl.DataFrame(columns).with_columns(owner=pl.lit(owner), sensitive=private)
-        job = notes(table.to_dict(as_series=False), system=report(3, seed=1), document="doc", tenant="owner")
-        return cached(job).results["cached_tokens"].min()
+def test_only_the_jobs_own_text_is_stored(notes, make_job, cached, cache_dir, tokenizer):
+    def stored_texts():
+        with closing(sqlite3.connect(cache_dir / "cache.sqlite")) as connection:
+            rows = connection.execute("SELECT tokens FROM prefixes").fetchall()
+        assert len(rows) == len(list(cache_dir.glob("prefixes/*")))
+        return [tokenizer.decode(np.frombuffer(tokens, "<i4")) for (tokens,) in rows]
 
-    assert least_cached("a", "first", private=True) == 0
-    fixed = least_cached("a", "second")
-    assert 32 < fixed < 100
-    assert least_cached("b", "third") == fixed
-    assert least_cached("a", "fourth") > fixed + 256
+    def documents(owner, **keys):
+        columns = {"text": list("abcde"), "doc": [document] * 5, "owner": [owner] * 5}
+        return notes(columns, document="doc", **keys)
+
+    document = "Zanzibar. " + report(16, seed=1)
+    cached(documents("a", system="Be brief."))
+    cached(make_job([{"prompt": f"{document} {number}?"} for number in range(5)]))
+    assert stored_texts() == []
+    document = document[:100]
+    cached(documents("a", system=SYSTEM, tenant="owner"))
+    [text] = stored_texts()
+    assert SYSTEM.strip() in text and "Z" not in text
+    another_tenant = cached(documents("b", system=SYSTEM, tenant="owner"))
+    assert another_tenant.results["cached_tokens"].min() == len(tokenizer.encode(text))

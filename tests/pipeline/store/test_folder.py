@@ -1,4 +1,3 @@
-import os
 from itertools import islice
 
 import polars as pl
@@ -109,7 +108,7 @@ def test_any_change_is_refused_by_name_until_overwritten(make_job, folder, run, 
     facts.write_text("Two.")
     refused("a file that the job names", {})
     facts.write_text("One.")
-    os.utime(model / "model.safetensors", (0, 0))
+    save_model(model, seed=1)
     refused("the model", {})
 
     (folder / "notes.txt").write_text("mine")
