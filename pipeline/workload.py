@@ -35,6 +35,7 @@ from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tasks.expected import check_expected
 from prefixflow.pipeline.tasks.graph import Tasks, tasks_of
 from prefixflow.pipeline.tasks.request_table import RequestTableTask
+from prefixflow.pipeline.tasks.seeds import RowSeeds
 from prefixflow.pipeline.tasks.templated import TemplatedTask
 
 
@@ -96,6 +97,7 @@ class Workload:
 
         self.batches: Callable[[], Iterator[pa.RecordBatch]] = partial(self.table.batches, self.columns, options.limit)
         """The input. A run replaces it with its own copy."""
+        self.seeds = RowSeeds(self.rows, job.id)
         before_model()
         # A batch file may name a provider's model, which unlike a hub's has no owner in its name.
         if stand_in and not (self._has_own_model or "/" in (job.model or "")):

@@ -29,7 +29,7 @@ class SamplingSettings(Settings):
     top_k: Annotated[int, Field(ge=0)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    """With the prompt, decides a sampled answer. By default each row has its own."""
+    """Picks the draws. Under a job's or a task's, each row still has its own."""
     stop: Annotated[list[Annotated[str, Field(min_length=1)]] | None, BeforeValidator(as_list)] = None
     """Texts that end the answer. They are not part of it."""
     presence_penalty: float | None = None
@@ -38,3 +38,7 @@ class SamplingSettings(Settings):
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(include=set(SamplingSettings.model_fields), exclude_none=True)
+
+    def request_defaults(self) -> dict[str, Any]:
+        """For rows that are finished requests. The seed is left out, so that a row's own can be told from it."""
+        return {name: value for name, value in self.given().items() if name != "seed"}

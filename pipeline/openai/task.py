@@ -56,7 +56,7 @@ class BatchFileTask(StandaloneTask):
         self.output = TextOutput(self.name, "finish_reason")
         self.places: dict[str, str] = {}
         self._long_conversations = job.long_conversations
-        self._defaults = job.given()
+        self._defaults = job.request_defaults()
         self._overrides = options.sampling_overrides
 
     def request(self, row: Row) -> BatchRequest:

@@ -1,5 +1,6 @@
 """Drafts to tokenized requests, a batch at a time."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -13,7 +14,7 @@ from prefixflow.pipeline.planning.row_state import Waiting
 from prefixflow.pipeline.prompts.encoding import encode_shared
 from prefixflow.pipeline.records import Entry, Planned
 from prefixflow.pipeline.tables.rows import Row
-from prefixflow.pipeline.tasks.task import Ask, RowTask
+from prefixflow.pipeline.tasks.task import Ask, RowTask, StandaloneTask
 from prefixflow.pipeline.workload import Workload
 
 _BATCH_REQUESTS = 16_384
@@ -30,17 +31,17 @@ _LOWER_THE_LIMIT = "Lower max_tokens, or pass --max-tokens."
 def plan_batches(workload: Workload, drafts: Iterable[Draft]) -> Iterator[list[Planned | Entry]]:
     """Each draft as a request that is ready to run, or as the entry that refuses it."""
     batch: list[Draft] = []
-    size = 0
+    size, seeds = 0, _Seeds(workload)
     for draft in drafts:
         if isinstance(draft.ask, Ask) and len(draft.ask.text) > _COUNT_FIRST:
             draft = _counted(workload, draft, draft.ask)
         batch.append(draft)
         size += len(draft.ask.text) if isinstance(draft.ask, Ask) else 0
         if len(batch) == _BATCH_REQUESTS or size >= _BATCH_CHARACTERS:
-            yield _plan(workload, batch)
+            yield _plan(workload, batch, seeds)
             batch, size = [], 0
     if batch:
-        yield _plan(workload, batch)
+        yield _plan(workload, batch, seeds)
 
 
 def encode_prompts(workload: Workload, texts: list[str]) -> list[Tokens]:
@@ -66,7 +67,7 @@ def _counted(workload: Workload, draft: Draft, ask: Ask) -> Draft:
     return draft
 
 
-def _plan(workload: Workload, drafts: list[Draft]) -> list[Planned | Entry]:
+def _plan(workload: Workload, drafts: list[Draft], seeds: "_Seeds") -> list[Planned | Entry]:
     prompts = iter(encode_prompts(workload, [draft.ask.text for draft in drafts if isinstance(draft.ask, Ask)]))
     records: list[Planned | Entry] = []
     fixed = fixed_openings(workload) if workload.privacy.is_needed else None
@@ -90,7 +91,7 @@ def _plan(workload: Workload, drafts: list[Draft]) -> list[Planned | Entry]:
                     **origin.origin(),
                     decoding=decoding.stored,
                     max_tokens=max_tokens or _answer_room(decoding, len(prompt), workload.window.size),
-                    seed=_seed(ask, row, workload.job.id) ^ ask.choice,
+                    seed=seeds.of(task, row, ask),
                     prompt=tree_order(prompt),
                     fixed_tokens=common_length(prompt, fixed[task]) if fixed else 0,
                     hold=hold,
@@ -117,9 +118,21 @@ def _answer_room(decoding: Decoding, prompt_tokens: int, window: int) -> int:
     return asked or min(decoding.default_max_tokens, window - prompt_tokens)
 
 
-def _seed(ask: Ask, row: Row, id_column: str | None) -> int:
-    """The seed given, or else one of the row's own, so that rows with the same prompt get different samples."""
-    if ask.decoding.seed is not None or not ask.decoding.temperature:
-        return ask.decoding.seed or 0
-    name = row.cells[id_column] if id_column else None
-    return hashed_seed(row.index if name is None else name)
+class _Seeds:
+    """A request's own seed keeps its meaning. Any other request draws by itself, even beside an equal one."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload, self._row = workload, -1
+        self._repeats = Counter[tuple[int, int]]()
+
+    def of(self, task: RowTask, row: Row, ask: Ask) -> int:
+        """A row's requests must come one after the other."""
+        given = ask.decoding.seed
+        if not ask.decoding.temperature or (given is not None and isinstance(task, StandaloneTask)):
+            return (given or 0) ^ ask.choice
+        if row.index != self._row:
+            self._row, self._repeats = row.index, Counter()
+        seed = self._workload.seeds.of(row, task.columns, self._workload.job.seed if given is None else given)
+        repeats = self._repeats[draw := (seed ^ ask.choice, hash(ask.text))]
+        self._repeats[draw] += 1
+        return hashed_seed((draw[0], repeats)) if repeats else draw[0]

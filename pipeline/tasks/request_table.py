@@ -56,7 +56,7 @@ class RequestTableTask(StandaloneTask):
             logger.warning("The column '%s' is not read. %s", name, _NOT_READ[name])
         self._tools = canonical_tools(job.tools)
         self._long_conversations = job.long_conversations
-        self._defaults, self._thinking = job.given(), job.thinking
+        self._defaults, self._thinking = job.request_defaults(), job.thinking
         self._overrides = options.sampling_overrides
         self._has_own_decoding = bool(self._settings) or "labels" in names or "schema" in names
         self._common: Decoding | None = None

@@ -38,7 +38,7 @@ class Inputs:
         self.write("context.txt", report(16))
         self.write("examples.jsonl", '{"user": "A bill.", "assistant": "money"}\n')
         self.tasks = {
-            "reply": {"prompt": "{{ text }} It is {{ date }}."},
+            "reply": {"prompt": "{{ text }} {{ date.strftime('%A ') * 9 }}"},
             "draw": {"prompt": "{{ text }} Go on.", "temperature": 1.0},
             "kind": {"prompt": "{{ text }}", "labels": ["money", "post"], "examples": str(folder / "examples.jsonl")},
             "form": {"prompt": "{{ text }}", "schema": {"enum": [1, 2]}},
