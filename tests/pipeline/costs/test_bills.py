@@ -144,6 +144,7 @@ def test_deepseek_hits_from_the_third_request_or_where_one_has_ended():
         ("openai:gpt-5.5", False, 1000, 100),
         ("google:gemini-2.5-pro", False, 1000, 100 + 512),
         ("google:gemini-3.5-flash", False, 1000, 100 + 512),
+        ("google:gemini-4-argon", False, 1000, 100 + 512),
         ("google:gemini-2.5-flash", False, 1000, 100),
         ("google:grok-4.20-non-reasoning", False, 1000, 100),
         ("deepseek:deepseek-reasoner", False, 1000, 100 + 512),
