@@ -18,15 +18,16 @@ from prefixflow.pipeline.options import ExportFormat, Options
 from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.planner import Source
 from prefixflow.pipeline.records import Entry, Planned
-from prefixflow.pipeline.results.export import export_results
+from prefixflow.pipeline.results.export import export_results, is_edited
 from prefixflow.pipeline.results.merge import Merge
 from prefixflow.pipeline.results.result import RunResult
 from prefixflow.pipeline.results.summary import summarize
 from prefixflow.pipeline.retries import retrying, writing_to
-from prefixflow.pipeline.store.durable import read_json, write_json
+from prefixflow.pipeline.store.durable import write_json
 from prefixflow.pipeline.store.fingerprint import Fingerprint
 from prefixflow.pipeline.store.folder import RunFolder, default_folder, now
 from prefixflow.pipeline.store.place import open_place
+from prefixflow.pipeline.store.replacement import Replacement
 from prefixflow.pipeline.store.rounds import Round, stored_rounds
 from prefixflow.pipeline.urls import Url
 from prefixflow.pipeline.workers.answering import Answering
@@ -86,10 +87,11 @@ class Run:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.enter_context(self._place.held())
-            self._store = RunFolder(self._place.path, self._place.name)
-            self._check_folder()  # Before the lock too, which would leave its file in a folder that is not ours.
-            self._store.lock()
-            stack.callback(self._store.unlock)
+            self._home = RunFolder(self._place.path, self._place.name)
+            self._home.check_is_ours()  # The lock would leave its file in a folder that is not.
+            self._home.lock()
+            stack.callback(self._home.unlock)
+            self._replacement = Replacement(self._home, partial(retrying, self._publish))
             with writing_to(self._place.name):
                 self._take_folder()
             self._resources = stack.pop_all()
@@ -122,7 +124,9 @@ class Run:
             if planned.pending:
                 self._dispatcher.wait_for_load()
                 follow_ups = self._follow_ups() if self._workload.needed and not planned.index else None
-                answering = Answering(self._workload, planned, self._dispatcher, self._cascade, follow_ups)
+                answering = Answering(
+                    self._workload, planned, self._dispatcher, self._cascade, follow_ups, self._publish
+                )
                 self._answering[planned.index] = self._resources.enter_context(closing(answering))
                 yield from ((planned.index, shard) for shard in answering.order)
 
@@ -175,23 +179,50 @@ class Run:
     def _follow_ups(self) -> FollowUps:
         return FollowUps(self._workload, self._store.mapped_input(), self._cascade.sources(1) if self._cascade else ())
 
-    def _check_folder(self) -> dict[str, Any] | None:
-        return self._store.check(self._fingerprint, self._workload.options.overwrite)
-
     def _take_folder(self) -> None:
-        store = self._store
-        self._manifest = self._check_folder() or store.start(self._fingerprint, self._workload.chat.date)
-        self._summary = read_json(store.summary) if store.has_results() else None
-        if self._workload.options.retry_failed:
-            has_failures = any(planned.has_errors for planned in stored_rounds(store.work))
-            if has_failures or (self._summary and self._summary["failed_rows"]):
-                self._summary = None
-                store.drop_results()
-                self._retire(0)
+        """Sets `_store`, where the work is done: the folder itself, or its replacement."""
+        options, replacement = self._workload.options, self._replacement
+        if replacement.is_whole:
+            self._replace()
+        elif replacement.folder.read_manifest() is None:
+            replacement.discard()
+        is_replacing = not options.overwrite and replacement.is_of(self._fingerprint)
+        self._store = replacement.folder if is_replacing else self._home
+        manifest = self._store.check(self._fingerprint, options.overwrite)
+        if manifest is None and self._home.manifest.exists():
+            self._store = replacement.begin(with_work=False)
+        self._manifest = manifest or self._store.start(self._fingerprint, self._workload.chat.date)
+        self._summary = self._store.read_summary()
+        if options.retry_failed:
+            self._set_failures_aside()
         if not self._summary:
-            store.drop_exports()
-            store.drop_leftovers()
+            if self._store is self._home:
+                replacement.discard()  # Or it could later replace results that are newer than its --overwrite.
+                self._drop_exports(even_edited=False)
+            self._store.drop_leftovers()
             retrying(self._publish)
+
+    def _set_failures_aside(self) -> None:
+        if self._summary and self._summary["failed_rows"]:
+            self._summary, self._store = None, self._replacement.begin(with_work=True)
+            self._retire(0)
+            write_json(self._store.manifest, self._manifest)
+        elif not self._summary and any(planned.has_errors for planned in stored_rounds(self._store.work)):
+            self._retire(0)
+
+    def _replace(self) -> None:
+        self._drop_exports(even_edited=self._replacement.is_another_run)
+        self._replacement.move_in()
+
+    def _drop_exports(self, *, even_edited: bool) -> None:
+        home = self._home
+        for kind, file in home.exports.items():
+            if not file.exists():
+                continue
+            if even_edited or (home.has_results() and not is_edited(home.results, file, kind)):
+                file.unlink()
+            else:
+                logger.warning("%s may have been edited, so it stays as it is.", self.folder / file.name)
 
     def _each_round(self) -> Iterator[Round]:
         """Each round, planned or read back once the one before is answered."""
@@ -233,15 +264,23 @@ class Run:
             summary = summarize(self._workload, self._manifest, self._rounds, merge, self._attempt, seconds)
             summary = write_json(self._store.summary, summary)
             self._store.drop_input()
-        retrying(self._publish)
+            retrying(self._publish)
+            if self._store is not self._home:
+                self._replace()
         if self._cascade:
             self._cascade.finish()
         return summary
 
     def _export(self, kind: ExportFormat) -> Path | Url:
-        file = self._store.exports[kind]
+        file = self._home.exports[kind]
         with writing_to(f"{file.name} in the finished run {self._place.name}"):
-            export_results(self._store.results, file, kind)
+            if not file.exists():
+                export_results(self._home.results, file, kind)
+            elif is_edited(self._home.results, file, kind):
+                raise JobError(
+                    f"the run is finished, but {self.folder / file.name} has been edited, and is not replaced. "
+                    "Move or delete it, then run the same command again."
+                )
         retrying(self._publish)
         return self.folder / file.name
 

@@ -71,8 +71,12 @@ class Url:
     def names(self, recursive: bool = False) -> list[str]:
         """What is in this folder, if there is one. A folder's name ends with a slash."""
         store, path = self._resolve()
-        found = store.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive))
-        names = [info.path.removeprefix(f"{path}/") + "/" * (info.type == FileType.Directory) for info in found]
+        # On GCS, pyarrow lists a folder only if it has a marker object, and most tools write none.
+        is_deep = recursive or store.type_name == "gcs"
+        found = store.get_file_info(FileSelector(path, allow_not_found=True, recursive=is_deep))
+        names = {info.path.removeprefix(f"{path}/") + "/" * (info.type == FileType.Directory) for info in found}
+        if not recursive:
+            names = {"".join(name.partition("/")[:2]) for name in names}
         # A key may spell a path that would lead out of the folder that it is copied to.
         return sorted(name for name in names if not name.startswith("/") and ".." not in name.split("/"))
 

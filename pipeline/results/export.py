@@ -3,17 +3,19 @@
 import base64
 import codecs
 import datetime
+import hashlib
 import json
 import logging
 import math
 import re
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -39,12 +41,29 @@ _LARGEST_NUMBER = 1e308
 _FIRST_DAY = datetime.date(1900, 3, 1)
 """Spreadsheets disagree about earlier days."""
 _BASE64 = "base64:"
+_CREATION_TIME = "docProps/core.xml"
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 
 
 def export_results(results: Path, target: Path, kind: ExportFormat) -> None:
     with durable(target) as file:
         _WRITERS[kind](ParquetSource(results), file)
+
+
+def is_edited(results: Path, export: Path, kind: ExportFormat) -> bool:
+    """Whether it differs from a new export of these results."""
+    with TemporaryFile(dir=export.parent) as new, export.open("rb") as old:
+        _WRITERS[kind](ParquetSource(results), new)
+        new.seek(0)
+        return _content(old, kind) != _content(new, kind)
+
+
+def _content(file: Any, kind: ExportFormat) -> object:
+    if kind != "xlsx":
+        return hashlib.file_digest(file, "sha256").digest()
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as book:
+        return {part.filename: part.CRC for part in book.infolist() if part.filename != _CREATION_TIME}
+    return None
 
 
 def _rows(source: ParquetSource) -> Iterator[tuple[Any, ...]]:

@@ -28,12 +28,12 @@ def durable(path: Path) -> Iterator[BufferedWriter]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-        _sync_folder(path.parent)
+        sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """A rename survives a power cut only once its folder is synced. Windows and some mounts have no such call."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

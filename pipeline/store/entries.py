@@ -27,16 +27,31 @@ def entry_writer(path: Path, efforts: Iterable[Effort]) -> Iterator[Callable[[Se
         held: list[Entry] = []
 
         def write(entries: Sequence[Entry], least: int = _GROUP_ENTRIES) -> None:
-            for entry in entries:
-                entry.count_prompt_once()
             held.extend(entries)
             if len(held) >= least:
-                writer.write_table(to_table(held, _SCHEMA))
+                writer.write_table(entry_table(held))
                 held.clear()
 
         yield write
         write([], least=1)
-        writer.add_key_value_metadata({"efforts": json.dumps([asdict(effort) for effort in summed(efforts)])})
+        writer.add_key_value_metadata(_metadata(efforts))
+
+
+def entry_table(entries: Sequence[Entry]) -> pa.Table:
+    for entry in entries:
+        entry.count_prompt_once()
+    return to_table(entries, _SCHEMA)
+
+
+def write_entries(path: Path, table: pa.Table, efforts: Iterable[Effort]) -> None:
+    with durable(path) as file, pq.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
+        writer.write_table(table, _GROUP_ENTRIES)
+        writer.add_key_value_metadata(_metadata(efforts))
+
+
+def read_entries(path: Path) -> pa.Table:
+    with pq.ParquetFile(path) as file:
+        return pa.Table.from_batches([_completed(batch).cast(_SCHEMA) for batch in file.iter_batches()], _SCHEMA)
 
 
 def read_efforts(files: Iterable[Path]) -> list[Effort]:
@@ -56,6 +71,10 @@ def in_input_order(files: Sequence[Path]) -> Iterator[Entry]:
             with path.open("rb") as file:
                 bucket = pa.ipc.open_stream(file).read_all().sort_by("order")
             yield from from_batches(Entry, bucket.to_batches(1024))
+
+
+def _metadata(efforts: Iterable[Effort]) -> dict[str, str]:
+    return {"efforts": json.dumps([asdict(effort) for effort in summed(efforts)])}
 
 
 def _completed(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -19,6 +19,8 @@ from prefixflow.pipeline.store.durable import durable, is_whole_parquet, read_js
 from prefixflow.pipeline.store.fingerprint import Fingerprint
 
 LOCK, MANIFEST = ".lock", "run.json"
+NEXT = ".next"
+"""The folder of a run that is to replace this one."""
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -49,17 +51,29 @@ class RunFolder:
         self.batch_output = path / "output.jsonl"
         self.batch_errors = path / "errors.jsonl"
         self.work = path / "work"
-        self._manifest = path / MANIFEST
+        self.manifest = path / MANIFEST
+        derived = self.report, self.costs, self.batch_output, self.batch_errors
+        self.outputs = self.results, self.ledger, *derived, self.manifest, self.summary
+        """What belongs to one run's results, with the summary last."""
         self._input = self.work / "input.arrows"
         self._lock = FileLock(path / LOCK, blocking=False, thread_local=False)
 
+    def read_manifest(self) -> dict[str, Any] | None:
+        manifest = read_json(self.manifest)
+        return manifest if manifest and "fingerprint" in manifest else None
+
+    def read_summary(self) -> dict[str, Any] | None:
+        """None unless the run is finished, and its results are whole."""
+        return read_json(self.summary) if self.has_results() else None
+
+    def check_is_ours(self) -> None:
+        if self.read_manifest() is None and self.path.exists() and not self._is_ours():
+            raise JobError(f"{self.name} exists and is not a run folder: choose another with --output")
+
     def check(self, fingerprint: Fingerprint, overwrite: bool) -> dict[str, Any] | None:
         """The manifest of the run to resume, or None to start one. Raises `JobError` if the folder may not be used."""
-        manifest = read_json(self._manifest)
-        if manifest is None or "fingerprint" not in manifest:
-            if self.path.exists() and not self._is_ours():
-                raise JobError(f"{self.name} exists and is not a run folder: choose another with --output")
-            if self.work.exists() and not overwrite:
+        if (manifest := self.read_manifest()) is None:
+            if (self.work.exists() or self.results.exists()) and not overwrite:
                 raise JobError(f"{self.name}/run.json is damaged, so the run is unknown: start again with --overwrite")
             return None
         if overwrite:
@@ -84,22 +98,9 @@ class RunFolder:
         self._lock.release()
 
     def start(self, fingerprint: Fingerprint, date: datetime.date) -> dict[str, Any]:
-        """Clear away any earlier run, and return the new one's manifest. Files that are not a run's stay."""
-        self.drop_results()
-        if self.work.exists():
-            shutil.rmtree(self.work)
+        """Returns the new run's manifest."""
         manifest = {"run_id": uuid.uuid4().hex[:12], "started_at": now(), "date": str(date)}
-        return write_json(self._manifest, manifest | {"fingerprint": fingerprint.parts})
-
-    def drop_results(self) -> None:
-        self.drop_exports()
-        derived = self.report, self.costs, self.batch_output, self.batch_errors
-        for file in (self.summary, self.results, self.ledger, *derived):
-            file.unlink(missing_ok=True)
-
-    def drop_exports(self) -> None:
-        for file in self.exports.values():
-            file.unlink(missing_ok=True)
+        return write_json(self.manifest, manifest | {"fingerprint": fingerprint.parts})
 
     def drop_leftovers(self) -> None:
         """Remove the scratch folders of a process that was killed."""
@@ -142,6 +143,6 @@ class RunFolder:
     def _is_ours(self) -> bool:
         """Whether it is empty or has our lock file, which is the first thing that a run makes."""
         return self.path.is_dir() and (
-            {file.name for file in self.path.iterdir()} <= {LOCK, f".{self._manifest.name}.partial"}
-            or (self._manifest.exists() and (self.path / LOCK).exists())
+            {file.name for file in self.path.iterdir()} <= {LOCK, f".{MANIFEST}.partial"}
+            or (self.manifest.exists() and (self.path / LOCK).exists())
         )

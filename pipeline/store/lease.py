@@ -1,21 +1,24 @@
 """One live run for each URL, in a store that has no locks.
 
 Each run writes a lease of its own and then lists the others', so of two that start together at least one sees both.
+A run also locks a file in its temporary folder. Whoever finds that file is on the same machine, and can tell at once if
+the run is alive. A host name or a process number could not, since containers repeat both.
 """
 
 import json
 import logging
 import os
 import random
+import shutil
 import socket
 import threading
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
-import psutil
+from filelock import FileLock, Timeout
 
 from prefixflow.pipeline.errors import JobError, RunError
 from prefixflow.pipeline.store.durable import FORMAT_VERSION
@@ -23,16 +26,18 @@ from prefixflow.pipeline.urls import Url
 
 logger = logging.getLogger(__name__)
 
-PREFIX = ".lease-"
+PREFIX, SCRATCH = ".lease-", "prefixflow-run-"
+_HELD = "held"
 HEARTBEAT_SECONDS = 10.0
 SILENT_BEATS = 6
 """A lease that misses this many is taken over. It is watched, since two machines' clocks need not agree."""
 
 
 class Lease:
-    def __init__(self, folder: Url) -> None:
-        self._folder = folder
-        self._file = folder / f"{PREFIX}{uuid.uuid4().hex}"
+    def __init__(self, folder: Url, scratch: Path) -> None:
+        """`scratch` is the run's temporary folder, whose name no other run has."""
+        self._folder, self._scratch = folder, scratch
+        self._file = folder / f"{PREFIX}{scratch.name}"
         self._released = threading.Event()
 
     @contextmanager
@@ -40,10 +45,11 @@ class Lease:
         """Raises `JobError` if a live run holds the folder."""
         heart = threading.Thread(target=self._beat, name="lease", daemon=True)
         try:
-            with self._folder.reaching("write to"):
-                self._take()
-            heart.start()
-            yield
+            with _lock(self._scratch):
+                with self._folder.reaching("write to"):
+                    self._take()
+                heart.start()
+                yield
         finally:
             self._released.set()
             if heart.is_alive():
@@ -77,9 +83,14 @@ class Lease:
             return
         host = first.get("host", "another machine")
         refusal = JobError(f"another run is writing to {self._folder}, on {host}")
-        if host == socket.gethostname():
-            if _is_running(first["pid"], first["process_started"]):
-                raise refusal
+        scratch = self._scratch.parent / other.name.removeprefix(PREFIX)
+        # Two hosts may share a temporary folder without sharing its locks.
+        if host == socket.gethostname() and scratch.name.startswith(SCRATCH) and os.access(scratch / _HELD, os.W_OK):
+            try:
+                with _lock(scratch):
+                    shutil.rmtree(scratch, ignore_errors=True)  # It has a copy of the run.
+            except Timeout:
+                raise refusal from None
             return
         limit = HEARTBEAT_SECONDS * SILENT_BEATS
         logger.info(
@@ -94,8 +105,8 @@ class Lease:
                 raise refusal
 
     def _write(self) -> None:
-        holder = {"host": socket.gethostname(), "pid": os.getpid(), "process_started": psutil.Process().create_time()}
-        self._file.write_bytes(json.dumps({"format_version": FORMAT_VERSION, **holder, "beat": time.time()}).encode())
+        content = {"format_version": FORMAT_VERSION, "host": socket.gethostname(), "beat": time.time()}
+        self._file.write_bytes(json.dumps(content).encode())
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):
@@ -115,10 +126,5 @@ def _read(lease: Url) -> dict[str, Any] | None:
         return {}
 
 
-def _is_running(pid: int, started: float) -> bool:
-    try:
-        process = psutil.Process(pid)
-        # The start time tells it from a later process with the same number. It shifts when the clock is set.
-        return abs(process.create_time() - started) < 2 and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+def _lock(scratch: Path) -> FileLock:
+    return FileLock(scratch / _HELD, blocking=False, thread_local=False)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.store import lease
+from prefixflow.pipeline.store.folder import NEXT
 from prefixflow.pipeline.urls import Url
 
 _Version = tuple[int, int, int]
@@ -16,8 +17,9 @@ class Mirror:
         """The local version of each file in the store. None while an upload may have left a part of it."""
 
     def download(self) -> None:
-        """The files at the top, and the `work` folder. Other folders are not the run's."""
-        names = [*self._url.names(), *(f"work/{name}" for name in (self._url / "work").names(recursive=True))]
+        """The files at the top, the `work` folder and any replacement. Other folders are not the run's."""
+        below = (f"{folder}/{name}" for folder in ("work", NEXT) for name in (self._url / folder).names(recursive=True))
+        names = [*self._url.names(), *below]
         files = (name for name in names if not name.endswith("/") and not name.startswith(lease.PREFIX))
         for name in counting(files, "Downloading the run", "files"):
             (self._url / name).download(self._path / name)
@@ -64,4 +66,4 @@ def _is_marker(name: str) -> bool:
 
 def _markers(names: list[str]) -> list[str]:
     """In the order in which a run writes them."""
-    return sorted(filter(_is_marker, names), key=lambda name: (name == "summary.json", name))
+    return sorted(filter(_is_marker, names), key=lambda name: (name.endswith("summary.json"), name))

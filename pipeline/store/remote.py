@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import uuid
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,9 +18,11 @@ from prefixflow.pipeline.urls import Url
 class RemotePlace:
     def __init__(self, url: Url) -> None:
         self.shown, self.name = url, str(url)
-        self.path = Path(tempfile.mkdtemp(prefix="prefixflow-run-"))
-        self._remove_copy = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
-        self._lease, self._mirror = lease.Lease(url), Mirror(url, self.path)
+        scratch = Path(tempfile.mkdtemp(prefix=f"{lease.SCRATCH}{uuid.uuid4().hex}"))
+        self._remove_copy = weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+        self.path = scratch / "run"
+        self.path.mkdir()
+        self._lease, self._mirror = lease.Lease(url, scratch), Mirror(url, self.path)
 
     def holds(self, file: Path | Url) -> bool:
         return isinstance(file, Url) and self.shown.holds(file)

@@ -4,7 +4,7 @@ import logging
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -25,6 +25,7 @@ from prefixflow.pipeline.store.effort import Effort
 from prefixflow.pipeline.store.entries import entry_writer, has_errors, in_input_order, read_efforts
 from prefixflow.pipeline.store.followers import answered_followers
 from prefixflow.pipeline.store.salvage import Salvage
+from prefixflow.pipeline.store.shard_answers import ShardAnswers, begun_shards
 from prefixflow.pipeline.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -70,6 +71,8 @@ class Round:
         started = time.perf_counter()
         self._folder.mkdir()
         self.shards = []
+        for begun in begun_shards(self._retired).values():
+            begun.close()
         with TemporaryDirectory(prefix=".sorting-", dir=self._folder) as scratch:
             planner = Planner(workload, Path(scratch))
             salvage = Salvage(_whole_entry_files(self._retired), with_errors=False)
@@ -104,29 +107,40 @@ class Round:
 
     @property
     def has_errors(self) -> bool:
-        return has_errors(_whole_entry_files(self._folder))
+        parts = [part for begun in begun_shards(self._folder).values() for part in begun.parts]
+        return has_errors([*_whole_entry_files(self._folder), *parts])
+
+    def resume(self) -> int:
+        """Close the shards that lack nothing but follow-ups. Returns the number of answers that the others have."""
+        kept = 0
+        for shard, begun in begun_shards(self._folder).items():
+            if (answered := len(begun.answered())) == self.shards[shard].requests:
+                begun.close()
+            else:
+                kept += answered
+        return kept
 
     def requests(self, shard: int) -> list[Planned]:
+        """Those that have no stored answer."""
         requests = list(read_requests(self._requests_path(shard)))
         first = sum(before.requests for before in self.shards[:shard]) if self.keepers else 0
         for place, length in self.keepers:
             if 0 <= place - first < len(requests):
                 requests[place - first].keep = length
-        return requests
+        answered = self._answers(shard).answered()
+        return [request for request in requests if request.order not in answered] if answered else requests
 
     def traffic(self) -> Traffic:
         with pq.ParquetFile(self._traffic) as file:
             table = file.read()
         return Traffic.of({name: table[name].to_numpy() for name in table.column_names})
 
+    def store_part(self, shard: int, entries: Sequence[Entry], efforts: Iterable[Effort]) -> None:
+        self._answers(shard).add(entries, efforts)
+
     def store(self, shard: int, entries: Sequence[Entry], efforts: Iterable[Effort]) -> None:
-        """Follow-ups, whose order is below zero, are set aside for the later round that plans them."""
-        self._follow_ups_path(shard).unlink(missing_ok=True)
-        if follow_ups := [replace(entry, order=entry.row) for entry in entries if entry.order < 0]:
-            with entry_writer(self._follow_ups_path(shard), ()) as write:
-                write(follow_ups)
-        with entry_writer(self._answers_path(shard), efforts) as write:
-            write([entry for entry in entries if entry.order >= 0])
+        """Takes the shard's last entries."""
+        self._answers(shard).close(entries, efforts)
 
     def complete(self, run_id: str) -> None:
         """Once every shard is stored, give the duplicates their answers."""
@@ -162,16 +176,16 @@ class Round:
         self.keepers = keepers.chosen()
 
     def _follow_up_files(self) -> list[Path]:
-        return list(filter(is_whole_parquet, map(self._follow_ups_path, range(len(self.shards)))))
+        return list(filter(is_whole_parquet, (self._answers(shard).follow_ups for shard in range(len(self.shards)))))
 
-    def _follow_ups_path(self, shard: int) -> Path:
-        return self._folder / f"follow-ups-{shard:05}.parquet"
+    def _answers(self, shard: int) -> ShardAnswers:
+        return ShardAnswers(self._folder, shard)
 
     def _requests_path(self, shard: int) -> Path:
         return self._folder / f"requests-{shard:05}.parquet"
 
     def _answers_path(self, shard: int) -> Path:
-        return self._folder / f"answers-{shard:05}.parquet"
+        return self._answers(shard).file
 
 
 def stored_rounds(work: Path) -> list[Round]:

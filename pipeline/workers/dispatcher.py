@@ -67,9 +67,9 @@ class Dispatcher:
         self._hands = [_Hand() for _ in range(crew.size)]
         self._suspects: deque[_Suspects] = deque()
         self._shard_of: dict[int, int] = {}
-        self._answers: dict[int, list[Entry]] = {}
         self._unanswered: Counter[int] = Counter()
-        """These two are by shard."""
+        self.answers: dict[int, list[Entry]] = {}
+        """These two are by shard, for those under way."""
         self._deaths = 0
         self._has_loaded = False
         self.finished: deque[tuple[int, list[Entry]]] = deque()
@@ -145,7 +145,7 @@ class Dispatcher:
         while not hand.suspects and self._wants_more(hand, waiting := hand.waiting + sum(hand.calls) + len(requests)):
             if (shard := self._assignment.take(worker, is_idle=not waiting)) is None:
                 break
-            self._answers[shard] = []
+            self.answers[shard] = []
             requests += self._enter(hand, shard, self._round.requests(shard))
         call = Call(requests, hand.follow_ups, hand.released)
         if not (hand.held and (any(call) or len(hand.calls) < self._crew.depth)):
@@ -189,10 +189,10 @@ class Dispatcher:
 
     def _file(self, entry: Entry) -> None:
         shard = self._shard_of.pop(entry.order)
-        self._answers[shard].append(entry)
+        self.answers[shard].append(entry)
         self._unanswered[shard] -= 1
         if not self._unanswered[shard]:
-            self.finished.append((shard, self._answers.pop(shard)))
+            self.finished.append((shard, self.answers.pop(shard)))
             if self._follow_ups:
                 self._follow_ups.forget(shard)
 

@@ -1,7 +1,7 @@
 """Makes a dependent task's requests as soon as its answers arrive, while their worker still holds the document's KV.
 
 They are the very requests that a later round will plan, which then finds them answered. So any of them may be passed
-over here, and a shard with its follow-ups is stored, lost and run again as one.
+over here, as they are if the run stops between an answer and its follow-ups.
 """
 
 from collections import defaultdict

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import signal
 import sys
 
@@ -37,9 +38,9 @@ def undisturbed(job):
 def command(job, tmp_path):
     """Runs the job into a folder, and returns the exit status and what was printed."""
 
-    def run(folder, **faults):
+    def run(folder, *more, **faults):
         options = ["--no-prefect", "--cache", "prefix", "--kv-memory", "4MB", "--shard-rows", 2, "-o", folder]
-        process = victim.start(tmp_path / "log", "run", job, *options, **faults)
+        process = victim.start(tmp_path / "log", "run", job, *options, *more, **faults)
         process.join(120)
         return process.exitcode, (tmp_path / "log").read_text()
 
@@ -67,6 +68,23 @@ def test_twenty_kills_at_random_moments_change_nothing(job, command, undisturbed
             folders.append(tmp_path / f"out-{len(folders)}")
     results = [assert_finishes_whole(job, folder, undisturbed) for folder in folders]
     assert any(result.summary["resumed_rows"] for result in results)
+
+
+def test_ten_kills_of_a_replacing_run_each_leave_the_old_results_or_the_new(job, command, undisturbed, tmp_path):
+    chance, seen = random.Random(0), set()
+    for kill in range(10):
+        folder = shutil.copytree(undisturbed.folder, tmp_path / f"out-{kill}")
+        # The new results move in within a moment, so half of the kills aim at the files that do it.
+        at, most = ([f"{folder}/.summary.json"], 6) if kill % 2 else ([str(folder)], 100)
+        status, printed = command(folder, "--overwrite", "--limit", 1, at=at, times=chance.randint(1, most))
+        assert status == -signal.SIGKILL, printed
+        summary = json.loads((folder / "summary.json").read_text())
+        results, ledger = (pl.read_parquet(folder / f"{name}.parquet") for name in ("results", "ledger"))
+        manifest = json.loads((folder / "run.json").read_text())
+        assert {*results["run_id"], *ledger["run_id"], manifest["run_id"]} == {summary["run_id"]}
+        assert len(results) == ledger["row"].n_unique() == summary["rows"]
+        seen.add(summary["rows"])
+    assert seen == {12, 1}
 
 
 @pytest.mark.parametrize(

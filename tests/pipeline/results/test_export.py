@@ -108,6 +108,28 @@ def test_a_finished_run_is_exported_without_weights_and_no_export_outlives_its_r
     assert [file.name for file in folder.glob("results.*")] == ["results.parquet"]
 
 
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "xlsx"])
+def test_an_edited_export_goes_only_with_overwrite(run, make_job, kind):
+    job = make_job([{"prompt": "One."}, {"prompt": None}])
+    folder = run(job, export=kind).folder
+    [file] = run(job, folder, export=kind).exports
+    if kind == "xlsx":
+        book = openpyxl.load_workbook(file)
+        book.active["Z2"] = "checked"
+        book.save(file)
+    else:
+        file.write_bytes(file.read_bytes().replace(b"null_value", b"seen_by_me"))
+    edited = file.read_bytes()
+    for options in ({}, {"retry_failed": True}):
+        with pytest.raises(JobError, match=f"results.{kind} has been edited"):
+            run(job, folder, export=kind, **options)
+    (folder / "results.parquet").unlink()
+    run(job, folder)
+    assert file.read_bytes() == edited
+    run(job, folder, export=kind, overwrite=True)
+    assert file.read_bytes() != edited
+
+
 def test_exports_reach_and_leave_an_object_store(run, make_job, bucket):
     job = make_job([{"prompt": "One."}])
     run(job, bucket.url("run"), export="csv")

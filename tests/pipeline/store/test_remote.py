@@ -1,8 +1,10 @@
 import json
 import socket
 import threading
+from types import SimpleNamespace
 
 import pytest
+from pyarrow.fs import FileInfo, FileType
 
 from prefixflow.pipeline import JobError, RunError
 from prefixflow.pipeline.store import lease
@@ -62,12 +64,40 @@ def test_a_second_live_run_is_refused_here_and_on_another_machine(place, monkeyp
         first.publish()
 
 
-@pytest.mark.parametrize("host", [socket.gethostname(), "elsewhere"], ids=["here", "elsewhere"])
-def test_a_dead_process_loses_its_lease(place, bucket, monkeypatch, host):
-    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.02 if host == "elsewhere" else 1000)
-    bucket.put("run/.lease-old", json.dumps({"host": host, "pid": 1, "process_started": 0}))
+def test_a_live_run_in_another_container_of_the_same_name_keeps_its_lease(place, monkeypatch, tmp_path):
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "SILENT_BEATS", 1000)
+    with (first := place()).held():
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+        with pytest.raises(JobError, match="another run is writing"), place().held():
+            pass
+        first.publish()
+
+
+@pytest.mark.parametrize("is_here", [True, False])
+def test_a_dead_process_loses_its_lease_and_its_copy(place, bucket, monkeypatch, tmp_path, is_here):
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 1000 if is_here else 0.02)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    if is_here:
+        (tmp_path / "prefixflow-run-old").mkdir()
+        (tmp_path / "prefixflow-run-old/held").touch()
+    bucket.put("run/.lease-prefixflow-run-old", json.dumps({"host": socket.gethostname()}))
     with place().held():
-        assert "run/.lease-old" not in bucket.files()
+        assert "run/.lease-prefixflow-run-old" not in bucket.files()
+    assert not list(tmp_path.iterdir())
+
+
+def test_folders_without_markers_are_seen_on_gcs(monkeypatch):
+    def listing(selector):
+        if isinstance(selector, str):
+            return FileInfo(selector, FileType.Directory)
+        return [FileInfo("team/out/2026/01/photo.jpg", FileType.File)] if selector.recursive else []
+
+    store = SimpleNamespace(type_name="gcs", get_file_info=listing)
+    monkeypatch.setattr(Url, "_resolve", lambda url: (store, url.location))
+    assert Url.parse("gs://team/out").names() == ["2026/"]
+    with pytest.raises(JobError, match="is not a run folder"), RemotePlace(Url.parse("gs://team/out")).held():
+        pass
 
 
 def test_a_run_that_lost_its_lease_writes_nothing_more(place, bucket):
