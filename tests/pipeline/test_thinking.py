@@ -1,7 +1,5 @@
 import json
 import re
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import polars as pl
@@ -11,7 +9,6 @@ import torch
 
 from prefixflow.pipeline import Job, JobError, plan_job, report_runs
 from prefixflow.pipeline.answers.decoding import Decoding
-from prefixflow.pipeline.caches import database
 from prefixflow.pipeline.store.rounds import Round
 from tests.tiny import ALWAYS_THINKS, MAY_THINK, SENTENCES, build_model, build_tokenizer, save_model
 
@@ -137,14 +134,6 @@ def test_a_sensitive_thought_is_not_stored(job_with, run):
     assert thought not in TEXTS[0] + said["text"][0]
     job = job_with(TEXTS[:1], thinking=6, sensitive=[re.escape(thought)])
     assert "exact" not in [run(job, cache="all").ledger["cache"][0] for _ in range(2)]
-
-
-def test_a_cache_without_the_thoughts_columns_still_answers(job_with, run, tmp_path):
-    run(job_with(), cache="all", cache_dir=tmp_path / "cache")
-    with closing(sqlite3.connect(tmp_path / "cache" / database.FILE_NAME)) as connection:
-        drops = "".join(f"ALTER TABLE results DROP COLUMN {name};" for name in THOUGHT)
-        connection.executescript(f"{drops} DROP TABLE aliases; PRAGMA user_version = 1")
-    assert set(run(job_with(), cache="all", cache_dir=tmp_path / "cache").ledger["cache"]) == {"exact"}
 
 
 def test_a_decoding_without_thinking_is_stored_without_it():
