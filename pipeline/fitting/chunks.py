@@ -1,19 +1,29 @@
-"""Cuts a text to a token budget, at the largest natural break that wastes little.
+"""Cuts a text into even chunks within a token budget, at natural breaks.
 
-Each cut looks only at the text just ahead, so the time is linear, and a text that grows at its end keeps its chunks.
+Each cut looks only at the text just ahead, so the time is linear.
 """
 
-import re
+import math
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
+
+import regex
 
 from prefixflow.pipeline.prompts.tokenizer import Tokenizer
 
-SENTENCE_END = re.compile(r"""[.!?]["'\u201d\u2019)\]]*(?=\s)|[\u3002\uff01\uff1f][\u300d\u201d]*|\n+""")
-_BREAKS = (re.compile(r"\n\s*\n"), SENTENCE_END, re.compile(r"\S(?=\s)|[\u3001\uff0c]"))
+SENTENCE_END = regex.compile(
+    r"""(?V1)[.!?]\p{Sentence_Break=Close}*(?=\s)"""
+    r"""|[\p{Sentence_Break=STerm}--[!?]]+[\p{Pe}\p{Pf}]*|[\n\u2028\u2029]+"""
+)
+"""The stops of every script, as Unicode lists them. Those of ASCII also stand inside numbers and addresses."""
+_WORD_END = regex.compile(r"(?V1)\S(?=\s)|[\p{Terminal_Punctuation}--\p{ASCII}]")
+_BREAKS = (regex.compile(r"\n\s*\n"), SENTENCE_END, _WORD_END, regex.compile(r"\X"))
 """From the best to the worst. A cut falls where a match ends, so a space stays with the word that follows it."""
-_JOINED = re.compile("(?<=\u200d)|[\u200d\ufe0f\u0300-\u036f\u3099\u309a\U0001f3fb-\U0001f3ff]")
-"""Matches inside what a reader sees as one character."""
+_FILL = 0.9
+"""The share of the budget that chunks aim at, at most, so that ending each at a break leaves no remnant."""
+_LEEWAY = 0.25
+"""How far a cut may stray from its aim for a better break, as a share of the chunk."""
 _CHARACTERS_A_TOKEN = 6
 
 
@@ -31,7 +41,10 @@ def split(tokenizer: Tokenizer, text: str, budget: int, overlap: int = 0) -> Ite
     while covered < len(text):
         end = head_end(tokenizer, text, budget, start)
         if end < len(text):
-            end = _last_break(text, max(covered, (start + end) // 2), end)
+            rest = len(text) - start
+            size = rest / math.ceil(rest / (_FILL * (end - start)))
+            earliest, latest = (start + int(size * (1 + side * _LEEWAY)) for side in (-1, 1))
+            end = _nearest_break(text, start, start + int(size), Span(max(covered, earliest), min(end, latest + 1)))
             end = _shrink(tokenizer, text, Span(start, end), budget, keep_start=True).end
         if end <= covered:  # The overlap left no room to get further.
             start = covered
@@ -39,6 +52,11 @@ def split(tokenizer: Tokenizer, text: str, budget: int, overlap: int = 0) -> Ite
         yield Span(start, end)
         covered = end
         start = _overlap_start(tokenizer, text, Span(start, end), min(overlap, budget // 2))
+
+
+def sentences(text: str, span: Span) -> list[Span]:
+    ends = sorted({*span, *(found.end() for found in SENTENCE_END.finditer(text, *span))})
+    return [Span(*pair) for pair in pairwise(ends)]
 
 
 def head_end(tokenizer: Tokenizer, text: str, budget: int, start: int = 0) -> int:
@@ -70,12 +88,13 @@ def _shrink(tokenizer: Tokenizer, text: str, span: Span, budget: int, keep_start
     return span
 
 
-def _last_break(text: str, earliest: int, latest: int) -> int:
+def _nearest_break(text: str, start: int, aim: int, within: Span) -> int:
+    """The search begins at the chunk's `start`, since what reads as one character cannot be told from inside it."""
     for pattern in _BREAKS:
-        ends = [found.end() for found in pattern.finditer(text, earliest, latest + 1) if found.end() <= latest]
-        if ends:
-            return ends[-1]
-    return next((end for end in range(latest, earliest, -1) if not _JOINED.match(text, end)), latest)
+        ends = [found.end() for found in pattern.finditer(text, start, within.end + 1)]
+        if ends := [end for end in ends if within.start < end <= within.end]:
+            return min(ends, key=lambda end: abs(end - aim))
+    return within.end
 
 
 def _overlap_start(tokenizer: Tokenizer, text: str, chunk: Span, overlap: int) -> int:
@@ -83,7 +102,4 @@ def _overlap_start(tokenizer: Tokenizer, text: str, chunk: Span, overlap: int) -
     if not overlap:
         return chunk.end
     earliest = chunk.start + max(1, tail_start(tokenizer, chunk.of(text), overlap))
-    for pattern in _BREAKS:
-        if (found := pattern.search(text, earliest, chunk.end)) and found.end() < chunk.end:
-            return found.end()
-    return next((start for start in range(earliest, chunk.end) if not _JOINED.match(text, start)), chunk.end)
+    return _nearest_break(text, chunk.start, earliest, Span(earliest - 1, max(earliest, chunk.end - 1)))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import RowError
-from prefixflow.pipeline.fitting.notes import clipped, joined, reduce_notes
+from prefixflow.pipeline.fitting.notes import clipped, finished, joined, reduce_notes
 from prefixflow.pipeline.fitting.window import JOIN_TOKENS, Window
 from prefixflow.pipeline.prompts.layout import paragraphs
 from prefixflow.pipeline.prompts.messages import Message, calls_as_text
@@ -93,5 +93,5 @@ def _summarize(messages: Sequence[Message], tokens: int, window: Window) -> Gene
         for span in window.chunks(transcript, window.require(window.room(ask("", _SUMMARIZE))), overlap=0):
             yield ask(span.of(transcript), _SUMMARIZE).about("map", span).fitted("summarize")
 
-    notes = yield first_level
+    notes = list(map(finished, (yield first_level)))
     return joined((yield from reduce_notes(notes, lambda text: ask(text, _COMBINE), lambda _: False, window)))

@@ -1,20 +1,23 @@
 """One task's requests for one row, under its choice of `long_documents`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, zip_longest
 from typing import Any
 
-from prefixflow.pipeline.fitting.chunks import Span
-from prefixflow.pipeline.fitting.evidence import best_passage
-from prefixflow.pipeline.fitting.excerpts import retrieve, truncate
+from prefixflow.pipeline.answers.decoding import Decoding
+from prefixflow.pipeline.fitting.evidence import Evidence
+from prefixflow.pipeline.fitting.excerpts import retrieve, truncate, united
 from prefixflow.pipeline.fitting.note_prompts import NotePrompts
-from prefixflow.pipeline.fitting.notes import clipped, joined, reduce_notes
+from prefixflow.pipeline.fitting.notes import clipped, finished, joined, reduce_notes, span_of
+from prefixflow.pipeline.fitting.questions import Question
+from prefixflow.pipeline.fitting.terms import is_english
 from prefixflow.pipeline.fitting.window import JOIN_TOKENS, Claim, Window, key_of
 from prefixflow.pipeline.job.fitting import FittingSettings
-from prefixflow.pipeline.prompts.layout import Parts
+from prefixflow.pipeline.prompts.layout import Parts, paragraphs
 from prefixflow.pipeline.records import Entry
-from prefixflow.pipeline.tasks.task import Ask, Program
+from prefixflow.pipeline.tasks.task import Ask, Asks, Program
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +30,7 @@ class DocumentFitter:
     window: Window
     answer: Callable[[Parts], Ask]
     """The request for the task's own kind of answer."""
-    note: Callable[[Parts], Ask]
+    note: Callable[[Decoding, Parts], Ask]
 
     def program(self) -> Program:
         strategy = self.settings.long_documents
@@ -103,44 +106,87 @@ class DocumentFitter:
         yield self.answer(parts).fitted("retrieve", dropped)
 
     def _map_reduce(self) -> Program:
-        notes = yield self._map
-        if self.settings.reduce == "best":
-            yield partial(self._answer_from_best, notes)
-        else:
-            notes = yield from reduce_notes(notes, self._ask_to_combine, self._fit_the_answer, self.window)
-            yield partial(self._answer_from_all, notes)
+        last = yield from self._reduce(list(map(finished, (yield self._map))))
+        while True:  # An answer ends the task. A run that an older release began may have more rounds of notes.
+            yield last
+
+    def _reduce(self, notes: list[Entry]) -> Generator[Asks, list[Entry], Asks]:
+        """The request for the answer, or none if nothing was found."""
+        question = self._question
+        # The words of a question and its notes say nothing about a text in another language.
+        if self.settings.reduce == "auto" and question.is_factual and not is_english(self._document):
+            question = question._replace(kind="open")
+        if question.kind == "lookup":
+            return partial(self._answer_from_best, notes)
+        passages = ""
+        if question.queries:
+            passages = self._passages(evidence := self._evidence(notes))
+            if question.is_factual:
+                texts = evidence.sound_notes(question.queries if question.kind == "facts" else ())
+                notes = [replace(note, text=text) for note, text in zip(notes, texts, strict=True)]
+                if not (passages or joined(notes)):
+                    return lambda: ()
+        is_done = partial(self._fit_the_answer, passages)
+        notes = yield from reduce_notes(notes, self._ask_to_combine, is_done, self.window)
+        return partial(self._answer_from_all, notes, passages)
+
+    @property
+    def _question(self) -> Question:
+        return self.prompts.question(self.parts.prompt)
 
     def _map(self) -> Iterator[Ask]:
         # A row whose final request could not fit fails now, before its chunks are paid for.
-        is_lookup = self.settings.reduce == "best"
-        self.window.require(self._room_in(self.parts) if is_lookup else self.window.room(self._ask_of_notes("")))
+        is_lookup = self._question.kind == "lookup"
+        self.window.require(self.window.room(self._ask_of_passage("") if is_lookup else self._ask_of_notes("")))
         room = self._shared_room()
         budget = min(room, self.settings.chunk_tokens or room)
         for span in self.window.chunks(self._document, budget, self.settings.chunk_overlap):
             yield self._ask_of_chunk(span.of(self._document)).about("map", span).fitted("map_reduce")
 
-    def _answer_from_all(self, notes: list[Entry]) -> Iterator[Ask]:
-        text, lost = joined(notes), 0
-        if not self._fit_the_answer(notes):
-            text, lost = clipped(text, self.window.room(self._ask_of_notes("")), self.window)
-        yield self._ask_of_notes(text).about("answer", (0, len(self._document))).fitted("map_reduce", lost)
+    def _evidence(self, notes: list[Entry]) -> Evidence:
+        found = [(span_of(note), note.text or "") for note in notes]
+        return Evidence(self._document, found, self.prompts.given(self.parts))
 
     def _answer_from_best(self, notes: list[Entry]) -> Iterator[Ask]:
-        """Nothing is asked if no note holds up."""
-        found = [(Span(note.chunk_start or 0, note.chunk_end or 0), note.text or "") for note in notes]
-        labels = self.answer(replace(self.parts, document="")).decoding.labels or ()
-        if passage := best_passage(self._document, self.parts.prompt, found, labels):
-            text, lost = clipped(passage.of(self._document).strip(), self._room_in(self.parts), self.window)
-            yield self.answer(replace(self.parts, document=text)).about("answer", passage).fitted("map_reduce", lost)
+        """Nothing is asked if no passage concerns the question."""
+        for passage in self._evidence(notes).passages(" ".join(self._question.queries))[:1]:
+            text = self.prompts.as_source(passage.of(self._document).strip())
+            text, lost = clipped(text, self.window.room(self._ask_of_passage("")), self.window)
+            yield self._ask_of_passage(text).about("answer", passage).fitted("map_reduce", lost)
 
-    def _fit_the_answer(self, notes: list[Entry]) -> bool:
-        return self.window.fits(self._ask_of_notes(joined(notes)))
+    def _passages(self, evidence: Evidence) -> str:
+        """Each query's best, then each one's next, in up to half of the notes' room: small models miss facts."""
+        ranks = zip_longest(*map(evidence.passages, self._question.queries))
+        left, kept = self.window.room(self._ask_of_notes("")) // 2, []
+        for passage in dict.fromkeys(filter(None, chain.from_iterable(ranks))):
+            if (tokens := self.window.count(passage.of(self._document)) + JOIN_TOKENS) <= left:
+                left -= tokens
+                kept.append(passage)
+        return paragraphs(*(span.of(self._document).strip() for span in united(sorted(kept))))
+
+    def _answer_from_all(self, notes: list[Entry], passages: str) -> Iterator[Ask]:
+        text, lost = self._material(notes, passages), 0
+        if not self._fit_the_answer(passages, notes):
+            text, lost = clipped(text, self.window.room(self._ask_of_notes("")), self.window)
+        yield self._ask_of_notes(text).fitted("map_reduce", lost)
+
+    def _fit_the_answer(self, passages: str, notes: list[Entry]) -> bool:
+        return self.window.fits(self._ask_of_notes(self._material(notes, passages)))
+
+    def _material(self, notes: list[Entry], passages: str) -> str:
+        return self.prompts.as_source(paragraphs(joined(notes), passages))
 
     def _ask_of_chunk(self, chunk: str) -> Ask:
-        return self.note(self.prompts.for_chunk(self.parts, self.values, chunk))
+        return self._ask_for_note(self.prompts.for_chunk(self.parts, self.values, chunk))
 
     def _ask_to_combine(self, notes: str) -> Ask:
-        return self.note(self.prompts.as_note(self._with_notes(notes)))
+        return self._ask_for_note(self.prompts.as_note(self._with_notes(notes), self._question))
+
+    def _ask_for_note(self, parts: Parts) -> Ask:
+        return self.note(self.prompts.decoding(self.window.size, self._question.kind), parts)
+
+    def _ask_of_passage(self, passage: str) -> Ask:
+        return self.answer(self.prompts.for_passage(self.parts, passage))
 
     def _ask_of_notes(self, notes: str) -> Ask:
         return self.answer(self._with_notes(notes))

@@ -27,7 +27,7 @@ def fit_earlier_turns(fitter: DocumentFitter, policy: str) -> Generator[Asks, li
         fitter,
         parts=replace(parts, earlier=fitted.messages),
         answer=lambda parts: fitted.mark(fitter.answer(parts)),
-        note=lambda parts: fitted.mark_note(fitter.note(parts)),
+        note=lambda decoding, parts: fitted.mark_note(fitter.note(decoding, parts)),
     )
 
 

@@ -48,21 +48,21 @@ def retrieve(text: str, query: str, room: int, usual_room: int, settings: Fittin
     # Together, chunks can take more than apart: neighbors keep the white space between them.
     while count(excerpt := _arranged(text, best, settings.retrieve_order)) > room:
         best.pop()
-    kept = sum(count(span.of(text).strip()) for span in _united(sorted(best)))
+    kept = sum(count(span.of(text).strip()) for span in united(sorted(best)))
     return Excerpt(excerpt, max(0, count(text) - kept))
 
 
 def _arranged(text: str, best: list[Span], order: str) -> str:
     # Models attend least to the middle. The best chunk goes last, beside the question, and the next best first.
-    spans = _united(sorted(best)) if order == "document" else best[1::2] + best[::2][::-1]
+    spans = united(sorted(best)) if order == "document" else best[1::2] + best[::2][::-1]
     return GAP.join(span.of(text).strip() for span in spans)
 
 
-def _united(spans: list[Span]) -> list[Span]:
+def united(spans: list[Span]) -> list[Span]:
     """Sorted spans, with those that touch or overlap made one."""
-    united: list[Span] = []
+    found: list[Span] = []
     for span in spans:
-        if united and span.start <= united[-1].end:
-            span = Span(united.pop().start, span.end)
-        united.append(span)
-    return united
+        if found and span.start <= found[-1].end:
+            span = Span(found.pop().start, span.end)
+        found.append(span)
+    return found

@@ -1,19 +1,33 @@
 """Reduces notes level by level, in the order of their text, until they fit."""
 
+import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from prefixflow.pipeline.fitting.chunks import head_end
+from prefixflow.pipeline.fitting.chunks import Span, head_end, sentences
 from prefixflow.pipeline.fitting.window import Window
 from prefixflow.pipeline.records import Entry
 from prefixflow.pipeline.tasks.task import Ask, Asks
 
 SEPARATOR = "\n\n"
+_LAST_WORD = re.compile(r"\s+\S{1,24}$|\d[\d.,]*$")
 
 
 def joined(notes: Sequence[Entry]) -> str:
     return SEPARATOR.join(filter(None, ((note.text or "").strip() for note in notes)))
+
+
+def finished(note: Entry) -> Entry:
+    """A note that reached its limit, without its last sentence or else its last word, which may be half a value."""
+    if note.finish_reason != "length" or not (text := note.text) or re.search(r"\D[.!?]$", text):
+        return note
+    whole = text[: sentences(text, Span(0, len(text)))[-1].start]
+    return replace(note, text=whole if 2 * len(whole) >= len(text) else _LAST_WORD.sub("", text))
+
+
+def span_of(entry: Entry) -> Span:
+    return Span(entry.chunk_start or 0, entry.chunk_end or 0)
 
 
 def reduce_notes(
@@ -21,7 +35,7 @@ def reduce_notes(
 ) -> Generator[Asks, list[Entry], list[Entry]]:
     """`combine` makes the request that turns some notes into one. Each level has fewer notes than the last."""
     while len(notes) > 1 and not is_done(notes):
-        notes = yield partial(_level, notes, combine, window)
+        notes = list(map(finished, (yield partial(_level, notes, combine, window))))
     return notes
 
 

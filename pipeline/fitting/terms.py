@@ -1,23 +1,33 @@
 """The words by which texts are compared, in any script."""
 
-import re
 import unicodedata
 
+import regex
 from bm25s.stopwords import STOPWORDS_EN_PLUS
 
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_WORD = re.compile(f"([{_UNSPACED}]+)|([^\\W_{_UNSPACED}]+)")
-_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
+_UNSPACED = r"\p{Line_Break=Complex_Context}\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\u30fc"
+_WORD = regex.compile(rf"(?V1)([{_UNSPACED}]+)|([\p{{L}}\p{{N}}--[{_UNSPACED}]][\w--[_{_UNSPACED}]]*)")
+_OPTIONAL = regex.compile(
+    r"(?V1)(?<=\d),(?=\d{3}\b)|[\p{Join_Control}\u00ad\u0640]|[\p{Mn}&&[\p{Block=Arabic}\p{Block=Hebrew}]]"
+)
+"""What one writer puts inside a word and another leaves out, such as Arabic's vowel marks."""
 _STOP_WORDS = frozenset(STOPWORDS_EN_PLUS)
 _STEM = 6
+_SAMPLE = 4000
+
+
+def is_english(text: str) -> bool:
+    """Whether it begins with English prose, of which about two words in five are stop words."""
+    words = [run or word for run, word in _WORD.findall(text[:_SAMPLE].casefold())]
+    return 5 * sum(len(word) > 1 and word in _STOP_WORDS for word in words) >= len(words)
 
 
 def terms(text: str) -> list[str]:
     """Words cut to their first letters, which stems any language roughly; in scripts without spaces, letter pairs."""
     found = []
-    for run, word in _WORD.findall(_THOUSANDS.sub("", unicodedata.normalize("NFKC", text).casefold())):
+    for run, word in _WORD.findall(_OPTIONAL.sub("", unicodedata.normalize("NFKC", text).casefold())):
         if run:
             found += [run[index : index + 2] for index in range(max(1, len(run) - 1))]
         elif word not in _STOP_WORDS:
-            found.append((word.removesuffix("s")[:_STEM] or word) if word.isalpha() else word)
+            found.append(word if any(map(str.isdigit, word)) else word.removesuffix("s")[:_STEM] or word)
     return found

@@ -21,8 +21,8 @@ class FittingSettings(Settings):
     """The largest chunk. By default as large as fits, or for `retrieve` 256."""
     chunk_overlap: NonNegativeInt = 0
     """Tokens that a chunk repeats of the one before, at most."""
-    reduce: Literal["all", "best"] = "all"
-    """`all` combines every note. `best` answers from the passage of the best supported one."""
+    reduce: Literal["auto", "all", "best"] = "auto"
+    """`all` combines every note. `best` answers from the one best passage. `auto` goes by what the task asks."""
     map_prompt: str | None = None
     """The template that follows each chunk. It may place the task's `prompt`."""
     reduce_prompt: str | None = None
@@ -33,6 +33,11 @@ class FittingSettings(Settings):
     embedder: str | None = None
     """A sentence-transformers model that ranks chunks in place of BM25."""
     truncate_keep: Literal["both", "head", "tail"] = "both"
+
+    @property
+    def combines_all(self) -> bool:
+        """Whether every note is combined as it stands. Notes to a user's own prompts can mean anything."""
+        return self.reduce == "all" or (self.reduce == "auto" and bool(self.map_prompt or self.reduce_prompt))
 
     def fitting_given(self) -> dict[str, Any]:
         return self.model_dump(include=set(FittingSettings.model_fields), exclude_unset=True)

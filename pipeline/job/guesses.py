@@ -26,7 +26,6 @@ _LABEL_NAME = re.compile(r"label|class|categor|topic|kind|type|intent|sentiment"
 class Guesses:
     id: str | None
     document: str | None
-    longest_document: int
     """In characters, among the first rows."""
     messages: str | None
     awaits_answer: bool
@@ -58,7 +57,6 @@ def guess(table: Table) -> Guesses:
     return Guesses(
         id=id,
         document=document,
-        longest_document=max(map(len, texts[document])) if document else 0,
         messages=messages,
         awaits_answer=messages is not None and talks[messages] == {"user"},
         has_prompts=any(

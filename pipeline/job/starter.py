@@ -26,7 +26,6 @@ from prefixflow.pipeline.validation import user_path
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SCHEMA_FILE = ".job.schema.json"
 """Hidden, so that a folder of input is not taken to hold one more table."""
-_LONG_DOCUMENT = 8000
 _WORDS = {"null", "true", "false", "yes", "no", "on", "off", "y", "n"}
 
 
@@ -97,8 +96,7 @@ def _tasks(guesses: Guesses) -> Iterator[str]:
     yield "system: You read carefully and answer briefly."
     if guesses.document:
         yield _key("document", guesses.document, "stands before each prompt, and is computed once for all tasks")
-        comment = "" if guesses.longest_document > _LONG_DOCUMENT else "# "
-        yield f"{comment}long_documents: truncate  # cuts a text that does not fit; map_reduce reads all of it"
+        yield _key("long_documents", "map_reduce", "a text that does not fit the window is read in parts")
     if guesses.messages:
         yield _key("messages", guesses.messages, "the turns before each prompt")
     subject = "conversation" if guesses.messages else "text"

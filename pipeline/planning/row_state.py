@@ -64,7 +64,7 @@ class RowState:
         if failed := next((entry for entry in entries if entry.error_code), None):
             self._failures.setdefault(task.name, failed)
         elif entries[0].stage == "answer":
-            self._answers[task.name][task.item] = entries[0]
+            self._answers[task.name][task.item] = entries[0] if task.upholds(self._row, entries[0]) else None
         return bool(failed) or entries[0].stage == "answer"
 
     def _move(self, task: RowTask, rounds: list[list[Entry]], is_under_way: bool) -> Move | None:

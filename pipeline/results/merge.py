@@ -58,6 +58,7 @@ class Merge:
         ):
             for batch in folder.input_batches():
                 rows = list(islice(by_row, len(batch)))
+                self._check_passages(batch, rows)
                 self._judge(batch, rows)
                 add_lines(batch, rows)
                 kept = as_kept(batch, self._workload.kept, self._workload.results_schema)
@@ -68,6 +69,16 @@ class Merge:
             if quality.unreachable_rows:
                 message = "task '%s': %d rows expect an answer that it cannot give, such as %s. They count as wrong."
                 logger.warning(message, task, quality.unreachable_rows, quality.unreachable_example)
+
+    def _check_passages(self, batch: pa.RecordBatch, rows: list[list[Entry]]) -> None:
+        """An answer that its passage does not hold stays in the ledger only, under a stage of its own."""
+        for index, entries in enumerate(rows):
+            if any(entry.chunk_start is not None for entry in entries):
+                [row] = read_rows([batch.slice(index, 1)], self._workload.prompt_columns)
+                members = self._workload.by_member(entries)
+                for task in self._workload.tasks:
+                    if (answer := _answer(members.get((task.name, task.item), []))) and not task.upholds(row, answer):
+                        answer.stage = "unsupported"
 
     def _judge(self, batch: pa.RecordBatch, rows: list[list[Entry]]) -> None:
         if not (judged := [(task, task.expected) for task in self._workload.tasks if task.expected]):

@@ -6,14 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from prefixflow.pipeline.identity import Parts, ending_parts, job_parts, model_parts
+from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.workload import Workload
+
+_REDUCE = "a task's 'reduce'"
+"""A run that lacks this part dates from when `all` was the default, which its other parts therefore leave out."""
 
 
 class Fingerprint:
     def __init__(self, workload: Workload) -> None:
-        model, self._date = workload.model, str(workload.chat.date)
+        job, model, self._date = workload.job, workload.model, str(workload.chat.date)
         parts = {
-            **job_parts(workload.job, workload.options),
+            **job_parts(job, workload.options),
+            _REDUCE: [own.reduce for own in map(job.fitting, job.tasks) if own.long_documents == "map_reduce"],
             "a file that the job names": list(workload.files.digests.values()),
             "the input": workload.table.digest(workload.columns),
             **{name: value or None for name, value in (model_parts(model) | ending_parts(model)).items()},
@@ -22,22 +27,35 @@ class Fingerprint:
         """A hash for each part, under the name that a message gives it."""
         former = model.known_as({folder.version: folder.former_version for folder in model.folders})
         self._former = _hashes(model_parts(former))
+        self._former_job: dict[str, str | None] = dict.fromkeys([_REDUCE, "the job's 'reduce'"])
+        self._former_job |= _hashes(job_parts(_without_all(job), workload.options))
         self._shows_today = workload.shows_date and workload.options.date is None
 
     @property
     def short_name(self) -> str:
-        return _hash(sorted(self.parts.items()) + [self._date] * self._shows_today)[:8]
+        parts = sorted(part for part in self.parts.items() if part[0] != _REDUCE)
+        return _hash(parts + [self._date] * self._shows_today)[:8]
 
     def differences(self, manifest: Mapping[str, Any], is_finished: bool) -> list[str]:
         """From the run with this manifest. Until that is finished, it may go on under the date on which it began."""
         stored, date = dict(manifest["fingerprint"]), manifest["date"]
         stored |= {name: self.parts.get(name) for name, former in self._former.items() if stored.get(name) == former}
+        if _REDUCE not in stored:
+            stored |= {name: self.parts.get(name) for name, was in self._former_job.items() if stored.get(name) == was}
         if "--date" in self.parts:
             stored["--date"] = _hash(date)
         changed = [name for name in stored | self.parts if stored.get(name) != self.parts.get(name)]
         if self._shows_today and is_finished and date != self._date:
             changed.append(f"the date that its prompts show (for that run, pass --date {date})")
         return changed
+
+
+def _without_all(job: Job) -> Job:
+    tasks = {
+        name: task.model_copy(update={"reduce": "auto"}) if task.reduce == "all" else task
+        for name, task in job.tasks.items()
+    }
+    return job.model_copy(update={"tasks": tasks} | ({"reduce": "auto"} if job.reduce == "all" else {}))
 
 
 def _hashes(parts: Parts) -> dict[str, str]:

@@ -6,6 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple, Self
 
 from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.fitting.questions import may_find_nothing
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.openai.task import BatchFileTask
@@ -67,7 +68,7 @@ def _declare(name: str, job: Job, options: Options, files: JobFiles) -> _Declare
         kinds.append(known[key])
     if (task.scores or task.multiple or task.examples_per_label) and not any(kind.labels for kind in kinds):
         raise JobError(f"{place}: 'scores', 'multiple' and 'examples_per_label' need 'labels', here or in an item")
-    is_lookup = fitting.long_documents == "map_reduce" and fitting.reduce == "best"
+    is_lookup = any(may_find_nothing(fitting, task.prompt, kind.decoding) for kind in known.values())
     outputs = [LookupOutput(name, kind.output) if is_lookup else kind.output for kind in kinds]
     return _Declared(items, kinds, ItemColumn(name, items, outputs) if items else PlainColumns(outputs[0]), sampling)
 

@@ -61,7 +61,7 @@ class JsonOutput:
 
 
 class LookupOutput:
-    """Another output, and whether and where its answer was found. Both are null for a document that was read whole."""
+    """Another output, and whether and where its answer was found. Both are null unless one passage gave it."""
 
     def __init__(self, task: str, output: Output) -> None:
         self._output = output

@@ -136,6 +136,9 @@ class RowTask(Protocol):
     def claims(self, row: Row, window: "Window") -> Iterable["Claim"]:
         """The room that the row has for a document that must be cut. Raises `RowError`."""
 
+    def upholds(self, row: Row, answer: Entry) -> bool:
+        """False for an answer from a passage that does not hold it, which counts as none."""
+
 
 class StandaloneTask:
     """The only task of a table whose rows are finished requests."""
@@ -156,6 +159,9 @@ class StandaloneTask:
 
     def claims(self, row: Row, window: "Window") -> Iterable["Claim"]:
         return ()
+
+    def upholds(self, row: Row, answer: Entry) -> bool:
+        return True
 
 
 def with_stand_ins(row: Row, task: RowTask) -> Row:

@@ -14,7 +14,9 @@ from prefixflow.pipeline.errors import JobError, RowError, suggestion
 from prefixflow.pipeline.fitting.documents import DocumentFitter
 from prefixflow.pipeline.fitting.earlier_turns import fit_earlier_turns, reserved_tokens
 from prefixflow.pipeline.fitting.note_prompts import NotePrompts
+from prefixflow.pipeline.fitting.notes import span_of
 from prefixflow.pipeline.fitting.rankers import check_embedder
+from prefixflow.pipeline.fitting.support import holds_answer
 from prefixflow.pipeline.fitting.window import Claim, Window
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.spec import Job, Layout
@@ -23,6 +25,7 @@ from prefixflow.pipeline.prompts.condition import Condition
 from prefixflow.pipeline.prompts.layout import Parts, lay_out
 from prefixflow.pipeline.prompts.messages import canonical_tools, check_messages
 from prefixflow.pipeline.prompts.template import Template, to_json
+from prefixflow.pipeline.records import Entry
 from prefixflow.pipeline.tables.names import template_name, template_names
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tables.table import Table
@@ -182,6 +185,16 @@ class TemplatedTask:
         fitter = self._fitter(with_stand_ins(row, self), window)
         return fitter.claims(None if self._job.long_conversations == "error" else reserved_tokens(fitter))
 
+    def upholds(self, row: Row, answer: Entry) -> bool:
+        if answer.chunk_start is None or not self._job.document:
+            return True
+        document, passage = row.text(self._job.document), span_of(answer)
+        if passage == (0, len(document)):  # Older runs give that span to an answer from all the notes.
+            return True
+        cells = [row[name] for name in self._inputs if name not in self.references and row[name] != document]
+        given = " ".join(map(str, [self._prompt.source, self._variables.get("item"), *cells]))
+        return holds_answer(passage.of(document), answer.text or "", self._kind.decoding, given)
+
     def _free_names(self, template: Template) -> list[str]:
         given = [*self._variables, *self._notes.templates.get(template, ())]
         return [variable for variable in template.names if variable not in given]
@@ -265,5 +278,4 @@ class TemplatedTask:
                 parts = replace(parts, document=safe(parts.document), earlier=safe(list(parts.earlier)))
             return ask_for(lay_out(parts, self._layout), self._tools, decoding, chat)
 
-        answer, note = partial(ask, self._kind.decoding), partial(ask, self._notes.decoding(window.size))
-        return DocumentFitter(parts, values, self._fitting, self._notes, window, answer, note)
+        return DocumentFitter(parts, values, self._fitting, self._notes, window, partial(ask, self._kind.decoding), ask)

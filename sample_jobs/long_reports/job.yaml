@@ -1,6 +1,5 @@
 # Several questions about documents that do not fit the window. All tasks read the same chunks, each computed once.
 # The reports are made up. The window is set small so that short ones show the idea; leave `max_context` out for real ones.
-# This small model also misses two facts that are there: its notes on them are invented or reworded, so they are dropped.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 input: reports.jsonl
 id: report
@@ -9,7 +8,6 @@ document: text
 max_context: 384
 long_documents: map_reduce
 chunk_tokens: 160
-reduce: best
 max_tokens: 40
 tasks:
   staff: How many people are employed?
@@ -18,5 +16,4 @@ tasks:
   auditor: Which firm audited the accounts?   # Neither report says, so `auditor_found` is false.
   summary:
     prompt: Summarize the report in one sentence.
-    reduce: all
     max_tokens: 48

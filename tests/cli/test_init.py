@@ -30,6 +30,7 @@ def test_awkward_names_and_values_stay_text_and_the_job_runs(init, prefixflow):
     job, text = Job.from_file("jobs/first.yaml"), Path("jobs/first.yaml").read_text()
     task = job.tasks["predicted_label"]
     assert (job.input, job.id, job.document) == ("../rows.parquet", "Ticket ID", body)
+    assert job.long_documents == "map_reduce"
     assert (task.expected, task.labels) == (known, sorted(labels))
     schema = text.splitlines()[0].removeprefix("# yaml-language-server: $schema=")
     validate(yaml.safe_load(text), json.loads(Path("jobs", schema).read_text()))

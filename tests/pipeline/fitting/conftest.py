@@ -8,7 +8,7 @@ from prefixflow.pipeline.workers.worker import Worker
 @pytest.fixture
 def model(monkeypatch, tokenizer):
     """Keeps each request that the engine ran in `asked`. What `write` returns for one replaces the model's text."""
-    model = SimpleNamespace(asked=[], write=lambda request: None)
+    model = SimpleNamespace(asked=[], write=lambda request: None, finish_reason="stop")
     entry_of = Worker._entry
 
     def watched(self, request, completion):
@@ -16,7 +16,7 @@ def model(monkeypatch, tokenizer):
         seen = SimpleNamespace(**request.origin(), ids=ids, text=tokenizer.decode(ids), max_tokens=request.max_tokens)
         model.asked.append(seen)
         if (text := model.write(seen)) is not None:
-            entry.text = text
+            entry.text, entry.finish_reason = text, model.finish_reason
         return entry
 
     monkeypatch.setattr(Worker, "_entry", watched)

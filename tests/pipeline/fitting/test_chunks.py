@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import pytest
 
-from prefixflow.pipeline.fitting.chunks import split
+from prefixflow.pipeline.fitting.chunks import Span, sentences, split
 from prefixflow.pipeline.prompts.chat import ModelChat
 from tests.pipeline.fitting.texts import assert_covers, report, text_of
 
@@ -19,7 +19,27 @@ def test_chunks_cover_the_text_within_their_budget_and_waste_little(cut, tokeniz
     assert_covers(spans, text)
     sizes = [len(tokenizer.encode(text[start:end])) for start, end in spans]
     assert max(sizes) <= 200
-    assert min(sizes[:-1]) >= 80
+    assert min(sizes) >= 80
+
+
+def test_a_text_just_over_the_budget_is_halved(cut, tokenizer):
+    text = report(20)
+    first, second = (end - start for start, end in cut(text, len(tokenizer.encode(text)) * 96 // 100))
+    assert first == pytest.approx(second, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        ("नदी बहती है।", " पानी ठंडा है॥"),
+        ("أين النهر؟", " یہ دریا ہے\u06d4"),
+        ("ወንዙ ረጅም ነው።", "ውሃ አለ፧"),
+        ("It is 2.5 m.", " No!"),
+    ],
+)
+def test_sentences_end_at_the_stops_of_every_script(own):
+    text = "".join(own * 2).replace("!I", "! I")
+    assert [span.of(text).strip() for span in sentences(text, Span(0, len(text)))] == [each.strip() for each in own * 2]
 
 
 def test_no_cut_falls_inside_what_reads_as_one_character(cut):

@@ -15,7 +15,7 @@ from tests.pipeline.fitting.texts import PIECES, assert_covers, chat, text_of
 from tests.tiny import TURN_START, build_tokenizer, save_model
 
 STRATEGIES = {
-    "all": {"long_documents": "map_reduce"},
+    "auto": {"long_documents": "map_reduce"},
     "placed notes": {"long_documents": "map_reduce", "reduce_prompt": "Notes:{{ notes }}{{ prompt }}"},
     "best": {"long_documents": "map_reduce", "reduce": "best"},
     "retrieve": {"long_documents": "retrieve"},
@@ -98,7 +98,7 @@ def test_neighboring_chunks_fit_with_the_white_space_between_them(folder):
     assert len(answer.tokens()) + 4 <= 1024
 
 
-@pytest.mark.parametrize("strategy", ["all", "retrieve", "truncate"])
+@pytest.mark.parametrize("strategy", ["auto", "retrieve", "truncate"])
 @pytest.mark.parametrize("policy", ["recent", "summarize"])
 def test_a_long_document_and_a_long_conversation_fit_together(folder, strategy, policy):
     text = text_of("prose", 900)

@@ -43,6 +43,12 @@ def test_the_best_chunks_go_at_the_two_ends(excerpt):
     assert all(FACTS[number] in chunks[place] for number, place in ((20, -1), (35, 0), (5, -2)))
 
 
+def test_a_sentence_in_devanagari_is_found_whole(excerpt):
+    fact = "किले में नौ कुएँ हैं।"
+    text = " ".join(["नदी पुराने पुल के नीचे बहती है।"] * 20 + [fact] + ["कल काले कौए कई थे।"] * 20)
+    assert fact in excerpt(text, "किले में कितने कुएँ हैं?", chunk_tokens=150)
+
+
 def test_document_order_keeps_the_chunks_as_they_stood(excerpt):
     text = report(40, FACTS)
     kept = excerpt(text, "zebra llama otter", chunk_tokens=60, retrieve_order="document")

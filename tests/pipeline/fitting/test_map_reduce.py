@@ -9,6 +9,7 @@ from prefixflow.engine import Engine
 from prefixflow.engine.errors import RequestError
 from prefixflow.pipeline import JobError, plan_job
 from prefixflow.pipeline.answers.decoders import Decoders, Outcome
+from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.results.columns import TOKEN_COLUMNS
 from prefixflow.pipeline.store.rounds import Round
 from tests.pipeline.fitting.texts import assert_covers, report, spans_of
@@ -76,8 +77,9 @@ def test_notes_are_reduced_level_by_level_in_document_order(job_for, run, model,
     assert len(levels) >= 3
     assert sizes == sorted(set(sizes), reverse=True)
     for request in model.asked[len(chunks) :]:
-        notes = [(int(a) - request.chunk_start, int(b) - request.chunk_start) for a, b in _spans_in(request.text)]
-        assert_covers(notes, REPORT[request.chunk_start : request.chunk_end])
+        start = request.chunk_start or 0
+        notes = [(int(a) - start, int(b) - start) for a, b in _spans_in(request.text)]
+        assert_covers(notes, REPORT[start : request.chunk_end])
     [answer] = generate(tiny_model, [model.asked[-1].ids], 4)
     assert result.results["a"][0] == tokenizer.decode(answer, skip_special_tokens=True)
 
@@ -109,10 +111,11 @@ def test_custom_prompts_replace_the_default_ones(job_for, run, model):
     assert answer.text == "<|im_start|>user\nWhy? (" + "\n\n".join("N" * len(maps)) + f"){ending}"
 
 
-def test_best_answers_from_the_passage_that_bears_its_note_out(job_for, run, model):
+@pytest.mark.parametrize("keys", [{}, {"reduce": "best"}])
+def test_a_fact_is_answered_from_its_passage(job_for, run, model, keys):
     documents = [report(30, {17: FACT}), REPORT, FACT]
     model.write = lambda request: "4817" if FACT in request.text else "The code is 1234."
-    result = run(job_for(*documents, reduce="best", chunk_tokens=100, tasks={"a": "What is the vault code?"}))
+    result = run(job_for(*documents, chunk_tokens=100, note_tokens=2, tasks={"a": "What is the vault code?"}, **keys))
 
     assert result.results.select("a", "a_found", "status").rows() == [
         ("4817", True, "ok"),
@@ -122,6 +125,52 @@ def test_best_answers_from_the_passage_that_bears_its_note_out(job_for, run, mod
     source, *others = result.results["a_source"]
     assert (documents[0][source["start"] : source["end"]].strip(), others) == (FACT, [None, None])
     assert result.ledger.filter(stage="answer")["row"].to_list() == [0, 2]
+
+
+def test_an_answer_that_its_passage_does_not_hold_reaches_no_result_and_no_other_task(job_for, run, model):
+    schema = {"type": "object", "properties": {"code": {"type": "integer", "minimum": 0, "maximum": 9}}}
+    ask = {"prompt": "What is the vault code?", "schema": schema | {"additionalProperties": False}, "max_tokens": 20}
+    model.write = lambda request: "4817" if request.stage == "map" else f'{{"code": {(4817, 48)[request.row]}}}'
+    tasks = {"a": ask, "b": {"prompt": "{{ a.code }}", "when": "a_found", "long_documents": "truncate"}}
+    documents = [report(30, {17: FACT.replace("48", "4,8")}, seed) for seed in range(2)]
+    result = run(job_for(*documents, note_tokens=2, tasks=tasks))
+
+    assert result.results.select("a", "a_found").rows() == [({"code": 4817}, True), (None, False)]
+    assert result.ledger.filter(stage="unsupported")["text"].to_list() == ['{"code": 48}']
+    assert [request.row for request in model.asked if request.task == "b"] == [0]
+    assert all(FACT in request.text for request in model.asked if (request.task, request.stage) == ("a", "answer"))
+
+
+@pytest.mark.parametrize("keys", [{}, {"system": "Follow {{ schema }}"}])
+def test_no_note_is_shown_the_schema(job_for, keys):
+    schema = {"type": "object", "properties": {"vault_code": {"type": "integer"}, "townName": {"type": "string"}}}
+    job = job_for(REPORT, tasks={"a": {"prompt": "Fill in the form.", "schema": schema, "max_tokens": 9}}, **keys)
+    [prompt, *_] = plan_job(job, show=0).prompts
+    assert "vault code, town Name" in prompt["text"] and "properties" not in prompt["text"]
+
+
+def test_several_facts_are_answered_from_their_passages_and_the_notes_that_hold(job_for, run, model):
+    model.write = lambda request: "The vault code is 1234. Cold weather."
+    tasks = {"a": "What is the vault code? Who guards the gate?", "b": "Who is the mayor? Who is the judge?"}
+    tasks["c"] = {"prompt": tasks["a"], "reduce": "all"}
+    documents = report(30, {3: FACT, 25: "Ida guards the gate in cold weather."}), REPORT.replace("weather", "sea")
+    results = run(job_for(*documents, note_tokens=16, tasks=tasks)).results
+
+    last = {request.task: request.text for request in model.asked if (request.stage, request.row) == ("answer", 0)}
+    assert all(text in last["a"] for text in (FACT, "Ida guards", "Cold weather")) and "1234" not in last["a"]
+    assert "1234" in last["c"] and FACT not in last["c"]
+    assert results.select("b", "b_found").row(1) == (None, False)
+
+
+def test_a_summary_or_a_text_in_another_language_gets_every_note_but_no_cut_value(job_for, run, model):
+    model.write = lambda request: f"Part {request.chunk_start} is about lava. It cost 12,4"
+    model.finish_reason = "length"
+    tasks = {"summary": "Summarize it.", "fact": "Who is the mayor?"}
+    result = run(job_for("Der Fluss fließt an der alten Mühle vorbei. " * 20, note_tokens=2, tasks=tasks))
+    answers = [request.text for request in model.asked if request.stage == "answer"]
+    notes = [f"Part {start} is about lava." for start, _ in spans_of(result.ledger)]
+    assert len(answers) == 2 and all(note in text and "12,4" not in text for text in answers for note in notes)
+    assert "summary_found" not in result.results.columns
 
 
 def test_a_run_in_which_nothing_is_found_finishes(job_for, run, model):
@@ -145,7 +194,7 @@ def test_one_failed_chunk_fails_its_document_alone(job_for, run, monkeypatch):
 
 @pytest.mark.parametrize(("step", "round_index", "shards"), [("store", 0, 2), ("plan", 1, 0), ("store", 1, 1)])
 def test_resuming_repeats_nothing_that_was_stored(job_for, run, monkeypatch, tmp_path, step, round_index, shards):
-    job = job_for(REPORT, report(20, seed=1), "Short.", chunk_tokens=60, max_context=200, note_tokens=8)
+    job = job_for(REPORT, report(20, seed=1), "Short.", chunk_tokens=60, max_context=200, note_tokens=16)
     whole, original, submit, submitted = run(job, shard_rows=2), getattr(Round, step), Engine.submit, []
 
     def interrupted(self, *arguments):
@@ -166,6 +215,32 @@ def test_resuming_repeats_nothing_that_was_stored(job_for, run, monkeypatch, tmp
     assert resumed.summary["amortized_tokens"] == pytest.approx(resumed.summary["computed_tokens"])
 
 
+def test_a_run_from_when_all_was_the_default_goes_on_from_its_reduced_notes(job_for, run, model, monkeypatch, tmp_path):
+    def job(**keys):
+        tasks = {"a": "What is the vault code?"}
+        return job_for(report(30, {17: FACT}), chunk_tokens=80, note_tokens=2, tasks=tasks, **keys)
+
+    def interrupted(self, *arguments):
+        if self.index == 2:
+            raise KeyboardInterrupt
+        plan(self, *arguments)
+
+    plan, model.write = Round.plan, lambda request: "4817" if request.stage == "answer" else "~" * 100
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Round, "plan", interrupted)
+        patch.setattr(FittingSettings, "combines_all", True)
+        run(job(), tmp_path / "out")
+    result = run(job(), tmp_path / "out")
+    assert result.results.select("a", "a_found").row(0) == ("4817", True) and "reduce" in result.ledger["stage"]
+
+    with pytest.raises(JobError, match="reduce"):
+        run(job(reduce="all"), tmp_path / "out")
+    manifest = json.loads((tmp_path / "out/run.json").read_text())
+    del manifest["fingerprint"]["a task's 'reduce'"]
+    (tmp_path / "out/run.json").write_text(json.dumps(manifest))
+    assert run(job(reduce="all"), tmp_path / "out").already_finished
+
+
 def test_a_task_that_returns_to_a_default_makes_another_run(job_for, run, tmp_path):
     run(job_for("Short.", chunk_overlap=8), tmp_path / "out")
     with pytest.raises(JobError, match="long documents"):
@@ -181,7 +256,7 @@ def test_plan_counts_the_rows_that_overflow_and_the_first_round(job_for, run):
         json.dumps({"task": action.title(), "action": action, "rows": 2}) for action in actions
     )
     assert (plan.failed_rows, plan.estimated_later_tokens) == (2, 5 * len(ledger.filter(stage="map")))
-    later = (pl.col("stage") != "map") & pl.col("chunk_start").is_not_null()
+    later = (pl.col("stage") != "map") & (pl.col("task") == "Map_Reduce") & (pl.col("row") != 1)
     assert plan.prompt_tokens == ledger.filter(~later)["prompt_tokens"].sum()
     assert all(action in plan.errors[0]["example"] for action in actions[:3])
 
