@@ -77,7 +77,7 @@ def main() -> None:
         **WAYS[arguments.way],
     )
     with TemporaryDirectory() as folder:
-        result = run_job(job, arguments.keep or folder, cache="prefix")
+        result = run_job(job, arguments.keep or Path(folder, "run"), cache_dir=Path(folder, "cache"))
         results, notes = result.results, result.ledger.filter(stage="map")["text"]
     in_schema = pl.coalesce(pl.col("words", "number").struct.field("answer").cast(pl.String))
     for (asked,), rows in results.with_columns(schema=in_schema).group_by("asked", maintain_order=True):
