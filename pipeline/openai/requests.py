@@ -12,7 +12,7 @@ from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.answers.grammar import check_schema
 from prefixflow.pipeline.errors import RowError, suggestion
 from prefixflow.pipeline.job.sampling import SamplingSettings
-from prefixflow.pipeline.prompts.messages import Message, Tool, canonical_tools, check_messages
+from prefixflow.pipeline.prompts.messages import Message, Tool, canonical_tools, check_messages, is_prefilled
 from prefixflow.pipeline.tables.rows import Row, describe
 from prefixflow.pipeline.validation import explain
 
@@ -21,6 +21,8 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 _SETTINGS = {*SamplingSettings.model_fields, "max_completion_tokens", "n", "logprobs", "response_format"}
 _HONORED = {CHAT: {*_SETTINGS, "messages", "top_logprobs", "tools", "tool_choice"}, TEXT: {*_SETTINGS, "prompt"}}
 BODY_FIELDS = _HONORED[CHAT] | _HONORED[TEXT]
+_CONTINUES = {"continue_final_message": True, "add_generation_prompt": False}
+"""vLLM's switches, with the value that asks to continue the last turn."""
 _WITHOUT_EFFECT = {
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "stream_options"),
@@ -28,7 +30,7 @@ _WITHOUT_EFFECT = {
 _NEUTRAL = {
     **{"logit_bias": {}, "stream": False, "echo": False, "best_of": 1, "suffix": "", "modalities": ["text"]},
     **{"use_beam_search": False, "ignore_eos": False, "min_tokens": 0, "stop_token_ids": [], "length_penalty": 1},
-    **{"skip_special_tokens": True, "add_generation_prompt": True, "include_stop_str_in_output": False},
+    **{"skip_special_tokens": True, "include_stop_str_in_output": False},
 }
 """Fields that are not supported, with the value that asks for nothing."""
 _MOST_CHOICES, _MOST_TOP_LOGPROBS = 128, 20
@@ -83,6 +85,9 @@ def read_request(row: Row, defaults: dict[str, Any], overrides: dict[str, Any]) 
     if not body.get("messages"):
         raise _invalid("body has no messages")
     messages, name = check_messages(body["messages"], "body.messages"), function["name"] if function else None
+    for switch, continues in _CONTINUES.items():
+        if switch in body and (body[switch] == continues) != is_prefilled(messages):
+            raise _unsupported(f"body.{switch}: a last assistant turn is always continued, and no other turn is")
     reason = "tool_calls" if body.get("tool_choice") == "required" else "stop"
     return BatchRequest(
         decoding=decoding, choices=choices, messages=messages, tools=tools, function=name, stop_reason=reason
@@ -110,7 +115,7 @@ def _endpoint(row: Row, body: dict[str, Any]) -> str:
 
 
 def _check_fields(body: dict[str, Any], url: str) -> None:
-    others = [name for name in body if name not in _HONORED[url] and name not in _WITHOUT_EFFECT]
+    others = [name for name in body if not any(name in known for known in (_HONORED[url], _WITHOUT_EFFECT, _CONTINUES))]
     if refused := [name for name in others if body[name] != _NEUTRAL.get(name)]:
         hint = "" if refused[0] in _NEUTRAL else suggestion(refused[0], _HONORED[url])
         raise _unsupported(f"{', '.join(f'body.{name}' for name in refused)}: not supported for {url}.{hint}")

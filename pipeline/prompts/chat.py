@@ -2,16 +2,17 @@
 
 import datetime
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
-from prefixflow.pipeline.errors import RowError
+from prefixflow.pipeline.errors import JobError, RowError
 from prefixflow.pipeline.job.thinking import TEMPLATE_SWITCHES
+from prefixflow.pipeline.prompts.adapting import Adaptation, transcript, with_tools_as_text
 from prefixflow.pipeline.prompts.frames import Frames
 from prefixflow.pipeline.prompts.layout import paragraphs
-from prefixflow.pipeline.prompts.messages import Message, Tool, calls_as_text
-from prefixflow.pipeline.prompts.template import to_json
+from prefixflow.pipeline.prompts.messages import Message, Tool, calls_as_text, is_prefilled
 from prefixflow.pipeline.prompts.thoughts import ThoughtMarks, find_marks
 from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer, Tokenizer
 from prefixflow.pipeline.prompts.tracing import Trace, stand_in, trace
@@ -21,12 +22,8 @@ if TYPE_CHECKING:
 
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 _QUESTION = {"role": "user", "content": "?"}
-_PROBE = "probe_tool"
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}},
-}
-_PROBE_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
+_CUT = f"0{secrets.token_hex(8)}0"
+"""Stands behind a turn that the model is to continue. What the template writes from there on is left out."""
 
 
 class ChatFormat(Protocol):
@@ -47,33 +44,34 @@ class ChatFormat(Protocol):
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinks: bool = False) -> str:
         """The prompt, with users' text escaped unless the run is raw. Raises `RowError`.
 
-        It ends inside a thought if `thinks`, and otherwise where the answer begins.
+        It ends inside a thought if `thinks`, and otherwise where the answer begins, which may be in the last turn.
         """
 
 
 class ModelChat:
     def __init__(self, source: "PreTrainedTokenizerFast", options: Mapping[str, Any], raw: bool) -> None:
+        """Raises `JobError` if the template cannot show even a question."""
         self._source, self._options = source, options
         self.raw = raw
-        self.has_template = bool(source.chat_template) and not raw
+        self.has_template = bool(options.get("chat_template") or source.chat_template) and not raw
         self.date = datetime.date.today()
         """What the template gets for today. A run pins it."""
         self._own_switches = [options[name] for name in TEMPLATE_SWITCHES if name in options]
+        self._adaptation = Adaptation(self._probe)
+        if self.has_template and not self._adaptation.can_show([_QUESTION]):
+            self._refuse_template()
         # Some models mark their turns with added tokens that they do not call special. The marks of the empty thought
         # that a switch adds are not among them: the template must find those in earlier turns, to drop old thoughts.
-        frame = self._probe([_QUESTION], thinks=None)
+        question = self._adapted([_QUESTION], ())[0]
+        frame = self._probe(question, thinks=None)
         added = source.added_tokens_decoder.values()
         controls = [
             token.content for token in added if token.special or (token.content in frame and token.content.strip())
         ]
         self.tokenizer = ModelTokenizer(source.backend_tokenizer, controls)
-        self._shows_tools = _PROBE in self._probe([_QUESTION], [_PROBE_TOOL])
-        call = {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}
-        result = {"role": "tool", "content": "1", "tool_call_id": _PROBE_CALL["id"]}
-        self._shows_calls = _PROBE in self._probe([_QUESTION, call, result])
         self._frames = {thinks: Frames(partial(self._trace, thinks), self.tokenizer.escape) for thinks in (False, True)}
         template = str(options.get("chat_template", source.chat_template))
-        marks = find_marks(template, [token.content for token in added], self._probe([_QUESTION]))
+        marks = find_marks(template, [token.content for token in added], self._probe(question))
         self.thought_marks = marks if self.has_template else None
 
     @property
@@ -81,9 +79,8 @@ class ModelChat:
         return self.has_template and "strftime_now" in str(self._source.chat_template)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinks: bool = False) -> str:
-        # A template that does not know tools would drop them in silence, so they go in as text.
-        if tools and not self._shows_tools:
-            messages, tools = with_tools_as_text(messages, tools), ()
+        if prefilled := is_prefilled(messages):
+            messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
         try:
             text = self._frames[thinks].render(messages, tools, self.date) if self.has_template else None
             text = self._render(messages, tools, thinks) if text is None else text
@@ -93,34 +90,52 @@ class ModelChat:
             raise RowError("invalid_text", "the prompt is not valid text: it has a lone surrogate") from None
         except Exception as error:  # A template is a small program, and can fail like any other.
             raise RowError("chat_template_error", f"the model's chat template refuses the prompt: {error}") from None
+        if prefilled:
+            return text.partition(_CUT)[0]
         if self.thought_marks is None or any(self._own_switches):
             return text
         return self.thought_marks.opened(text) if thinks else self.thought_marks.closed(text)
 
+    def _refuse_template(self) -> NoReturn:
+        fault = "leaves a user's text out of the prompt"
+        try:
+            self._apply([_QUESTION], (), False)
+        except Exception as error:  # A template is a small program, and can fail like any other.
+            fault = f"refuses a plain question: {error}"
+        raise JobError(
+            f"the model's chat template {fault}. Give it what it needs, or another chat_template, in "
+            "'chat_template_options'; or write whole prompts and pass --raw."
+        )
+
+    def _adapted(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Sequence[Message], Sequence[Tool]]:
+        if self.has_template:
+            return self._adaptation.apply(messages, tools)
+        return [calls_as_text(m) for m in (with_tools_as_text(messages, tools) if tools else messages)], ()
+
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool], thinks: bool) -> str:
-        if not self._shows_calls:
-            messages = [calls_as_text(message) for message in messages]
+        messages, tools = self._adapted(messages, tools)
         if not self.raw:
             messages, tools = self.tokenizer.escape([list(messages), list(tools)])
         return self._apply(messages, tools, thinks) if self.has_template else _plain_text(messages)
 
     def _trace(self, thinks: bool, messages: Sequence[Message], tools: Sequence[Tool], stand_ins: int) -> Trace | None:
-        messages, tools = self.tokenizer.escape([list(messages), list(tools)])
-        options = self._settings(tools, thinks)
+        messages, tools = self.tokenizer.escape(list(map(list, self._adapted(messages, tools))))
+        options = self._settings(messages, tools, thinks)
         given = {"messages": messages, "tools": tools or None, "documents": None}
         traced = trace(options.pop("chat_template"), {**self._source.special_tokens_map, **given, **options}, stand_ins)
         # The trace has an environment of its own, which is held to transformers' here.
         text = traced.render([stand_in(number) for number in range(stand_ins)]) if traced else None
         return traced if text == self._probe(messages, tools, thinks) else None
 
-    def _settings(self, tools: Sequence[Tool], thinks: bool | None) -> dict[str, Any]:
+    def _settings(self, messages: Sequence[Message], tools: Sequence[Tool], thinks: bool | None) -> dict[str, Any]:
         """None leaves thinking to the template."""
         switches = {} if thinks is None or self._own_switches else dict.fromkeys(TEMPLATE_SWITCHES, thinks)
-        template = _with_date(self._source.get_chat_template(tools=list(tools) or None), self.date)
-        return {"add_generation_prompt": True, "chat_template": template, **switches, **self._options}
+        template = self._source.get_chat_template(self._options.get("chat_template"), list(tools) or None)
+        settings = {"add_generation_prompt": not is_prefilled(messages), **switches, **self._options}
+        return settings | {"chat_template": _with_date(template, self.date)}
 
     def _apply(self, messages: Sequence[Message], tools: Sequence[Tool], thinks: bool | None) -> str:
-        options = self._settings(tools, thinks)
+        options = self._settings(messages, tools, thinks)
         return str(self._source.apply_chat_template(list(messages), list(tools) or None, tokenize=False, **options))
 
     def _probe(self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinks: bool | None = False) -> str:
@@ -136,16 +151,8 @@ def _with_date(template: str, date: datetime.date) -> str:
     return _CLOCK_CALL.sub(lambda call: f"({date.strftime(call[1])})", template)
 
 
-def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    text = "\n".join(["You can call these tools:", *map(to_json, tools)])
-    if messages[0]["role"] == "system":
-        return [{**messages[0], "content": paragraphs(messages[0]["content"], text)}, *messages[1:]]
-    return [{"role": "system", "content": text}, *messages]
-
-
 def _plain_text(messages: Sequence[Message]) -> str:
     """For a model without a chat template: the texts as paragraphs, with speakers' names if it is a dialogue."""
     if all(message["role"] in ("system", "user") for message in messages):
         return paragraphs(*(message["content"] for message in messages))
-    turns = [m["content"] if m["role"] == "system" else f"{m['role'].title()}: {m['content']}" for m in messages]
-    return paragraphs(*turns, "Assistant:")
+    return paragraphs(*transcript(messages), "Assistant:")

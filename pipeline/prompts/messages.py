@@ -1,6 +1,7 @@
 """Checks a conversation, and puts it in the one form that chat templates take."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from prefixflow.pipeline import limits
@@ -44,6 +45,11 @@ def calls_as_text(message: Message) -> Message:
         return message
     calls = "\n".join(to_json(call["function"]) for call in message["tool_calls"])
     return {"role": message["role"], "content": f"{message['content']}\n\n{calls}" if message["content"] else calls}
+
+
+def is_prefilled(messages: Sequence[Message]) -> bool:
+    """Whether the last turn is the beginning of the answer."""
+    return messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
 
 
 def without_nulls(value: Any) -> Any:

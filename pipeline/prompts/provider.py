@@ -8,7 +8,7 @@ from itertools import accumulate, groupby
 
 import tiktoken
 
-from prefixflow.pipeline.prompts.chat import with_tools_as_text
+from prefixflow.pipeline.prompts.adapting import with_tools_as_text
 from prefixflow.pipeline.prompts.messages import Message, Tool, calls_as_text
 from prefixflow.pipeline.prompts.thoughts import ThoughtMarks
 from prefixflow.pipeline.prompts.tokenizer import Tokenizer

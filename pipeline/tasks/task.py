@@ -1,5 +1,6 @@
 """What the planner and the merge ask of a task."""
 
+import re
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
@@ -10,7 +11,7 @@ import pyarrow as pa
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.prompts.chat import ChatFormat
-from prefixflow.pipeline.prompts.messages import Message, Tool
+from prefixflow.pipeline.prompts.messages import Message, Tool, is_prefilled
 from prefixflow.pipeline.records import Entry
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.references import References
@@ -55,10 +56,27 @@ Program = Generator[Asks, list[Entry], None]
 
 
 def ask_for(messages: Sequence[Message], tools: Sequence[Tool], decoding: Decoding, chat: ChatFormat) -> Ask:
+    if is_prefilled(messages):
+        if messages[-1]["content"] or len(messages) == 1 or is_prefilled(messages[:-1]):
+            return _ask_to_continue(messages, tools, decoding, chat)
+        messages = messages[:-1]  # An empty turn only marks where the answer goes.
     text = chat.render(messages, tools, bool(decoding.thinking))
     # Where no template opens the answer, a label would run into the prompt's last word. A raw prompt is left alone.
     if decoding.labels and not chat.has_template and not chat.raw and not text[-1:].isspace():
         text += " "
+    return Ask(text, decoding, messages, tools)
+
+
+def _ask_to_continue(messages: Sequence[Message], tools: Sequence[Tool], decoding: Decoding, chat: ChatFormat) -> Ask:
+    begun = messages[-1]["content"]
+    if decoding.thinking or (decoding.json_schema is not None and re.search(r"[{\[]", begun)):
+        clash = "thinking comes before an answer" if decoding.thinking else "a schema holds for the JSON from its start"
+        raise RowError("invalid_messages", f"the last turn begins the answer, but {clash}; leave one of them out")
+    text = chat.render(messages, tools)
+    if decoding.labels:  # It follows a word or a stop as a word of its own, but a quote or a bracket directly.
+        text += " " if re.fullmatch(r"[\w.,:;!?]", begun[-1:]) else ""
+    elif decoding.json_schema is None:
+        decoding = decoding.continuing
     return Ask(text, decoding, messages, tools)
 
 

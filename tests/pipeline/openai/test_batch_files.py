@@ -117,6 +117,12 @@ def test_values_that_the_services_accept_give_the_plain_answer(run, write):
     assert plain.choices == narrowest.choices == same.choices
 
 
+def test_a_last_assistant_turn_is_continued(write, show):
+    begun = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "It is"}]
+    path = write(chat(messages=begun, continue_final_message=True, add_generation_prompt=False))
+    assert show(path)["text"].endswith("assistant\nIt is")
+
+
 def test_a_call_has_the_listed_arguments_in_their_order(run, write):
     def call(*names):
         properties = {name: {"type": "boolean"} for name in names}
@@ -195,6 +201,7 @@ def test_a_bad_line_goes_to_the_errors_with_its_cause(run, write):
     bad = {
         "body.logit_bias": chat(logit_bias={"5": 10}),
         "Did you mean 'temperature'": chat(temprature=1),
+        "body.continue_final_message": chat(continue_final_message=True),
         "body.echo": completion(echo=True),
         "body.tools": chat(tools=[TOOL]),
         "/v1/embeddings": ("/v1/embeddings", {"input": "a"}),

@@ -58,7 +58,9 @@ def each_message(body):
     return f"{{% for m in messages %}}{body}|{{% endfor %}}"
 
 
-@pytest.mark.parametrize("template", [CHATML, *map(each_message, TRACED + UNTRACED)])
+@pytest.mark.parametrize(
+    "template", [CHATML, *map(each_message, TRACED + [body + "{{ m.content }}" for body in UNTRACED])]
+)
 def test_every_prompt_is_the_templates_own(source, template):
     source.chat_template = template
     chat, draw = ModelChat(source, {}, raw=False), random.Random(0)
