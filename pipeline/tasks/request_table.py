@@ -1,9 +1,9 @@
 """The one task of a request table, whose rows are finished prompts."""
 
 import json
-import logging
 import re
 from functools import lru_cache, partial
+from typing import Any
 
 import pyarrow as pa
 from pydantic import ValidationError
@@ -18,24 +18,34 @@ from prefixflow.pipeline.job.sampling import SamplingSettings
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.options import Options
 from prefixflow.pipeline.prompts.chat import ChatFormat
+from prefixflow.pipeline.prompts.layout import paragraphs
 from prefixflow.pipeline.prompts.messages import Message, canonical_tools, check_messages, without_nulls
 from prefixflow.pipeline.tables.names import template_names
-from prefixflow.pipeline.tables.rows import Row
+from prefixflow.pipeline.tables.rows import Row, describe
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tables.untyped import Untyped, is_untyped
 from prefixflow.pipeline.tasks.outputs import TextOutput
 from prefixflow.pipeline.tasks.task import ROW_TEXT, Program, StandaloneTask, ask_for, text_before_row
 from prefixflow.pipeline.validation import explain
 
-logger = logging.getLogger(__name__)
-
-_NOT_READ = {
-    "system": "Put the system turn in 'messages', or use a job file.",
-    "response_format": "Give the JSON Schema in a column named 'schema'.",
-    **dict.fromkeys(("max_new_tokens", "max_completion_tokens"), "The limit's column is 'max_tokens'."),
+_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
+_COLUMNS = ("prompt", "messages", "tools", "labels", "schema", "sampling_params", *_SYSTEM)
+_INSTEAD = {
+    "Name it 'max_tokens'": ("max_new_tokens", "max_completion_tokens", "max_output_tokens"),
+    "Name it 'stop'": ("stop_sequences", "stop_strings"),
+    "Name it 'labels'": ("guided_choice",),
+    "Name it 'sampling_params'": ("generation_config", "generation_kwargs"),
+    "Give the JSON Schema as 'schema'": ("guided_json", "json_schema", "response_format", "response_schema"),
+    "Give 'labels', or a JSON Schema as 'schema'": (
+        *("guided_regex", "guided_grammar", "guided_decoding", "structured_outputs", "logit_bias"),
+    ),
+    "Repeat the row, or use 'n' in an OpenAI batch file": ("n", "best_of", "num_return_sequences"),
+    "Use it in an OpenAI batch file": ("logprobs", "top_logprobs", "tool_choice"),
+    "Give 'temperature', which samples if it is above 0": ("do_sample", "num_beams"),
+    "Set the job's 'chat_template_options'": ("chat_template_kwargs",),
+    "Set the job's 'thinking'": ("enable_thinking", "reasoning_effort"),
 }
-"""Other tools' names, which a user may take to have an effect."""
-_COLUMNS: tuple[str, ...] = ("prompt", "messages", "tools", "labels", "schema")
+"""Columns that change the answer in other tools, by what does that here."""
 
 
 class RequestTableTask(StandaloneTask):
@@ -52,17 +62,19 @@ class RequestTableTask(StandaloneTask):
         self.places: dict[str, str] = {}
         self._structs = {f.name for f in table.schema_of(["labels", "schema"]) if pa.types.is_struct(f.type)}
         self._stop_is_untyped = is_untyped(table.schema_of(["stop"]).field("stop"))
-        for name in _NOT_READ.keys() & names:
-            logger.warning("The column '%s' is not read. %s", name, _NOT_READ[name])
+        self._system = [name for name in _SYSTEM if name in names]
+        _check_columns(names - template_names([*job.keep.values(), *filter(None, [job.id])]))
         self._tools = canonical_tools(job.tools)
         self._long_conversations = job.long_conversations
         self._defaults, self._thinking = job.request_defaults(), job.thinking
         self._overrides = options.sampling_overrides
-        self._has_own_decoding = bool(self._settings) or "labels" in names or "schema" in names
+        self._has_own_decoding = bool(self._settings) or bool(names & {"labels", "schema", "sampling_params"})
         self._common: Decoding | None = None
 
     def program(self, row: Row, window: Window) -> Program:
         messages, decoding = self._messages(row, window.chat.raw), self.decoding(row)
+        if self._system:
+            messages = self._with_system(messages, row, window.chat.raw)
         own_tools = row.nested("tools")
         tools = self._tools if own_tools is None else canonical_tools(without_nulls(own_tools))
         ask_with = partial(ask_for, tools=tools, decoding=decoding, chat=window.chat)
@@ -84,22 +96,47 @@ class RequestTableTask(StandaloneTask):
         if not is_typed and re.fullmatch(r'\[\s*(".*")?\s*\]', own.get("stop", ""), re.DOTALL):
             own["stop"] = row.nested("stop")
         kinds = [without_nulls(row[n]) if n in self._structs else row.nested(n) for n in ("labels", "schema")]
-        given = [self._defaults | own | self._overrides, *kinds, self._thinking]
+        given = [self._defaults | _sampling_params(row) | own | self._overrides, *kinds, self._thinking]
         decoding = _decoding(json.dumps(given, default=str))
         if isinstance(decoding, RowError):
             raise RowError(decoding.code, str(decoding))
         return decoding
 
     def _messages(self, row: Row, raw: bool) -> list[Message]:
-        if row.cells.get("messages") in (None, "") and "prompt" in self.columns:
+        if (given := row.nested("messages")) is None and "prompt" in self.columns:
             return [{"role": "user", "content": row.text("prompt")}]
         if row["prompt"] not in (None, ""):
             raise RowError("invalid_messages", "the row has both a prompt and messages; give one of them")
         if raw:
             raise RowError("invalid_messages", "the row has messages, but --raw takes only a prompt")
-        if not (messages := check_messages(row.nested("messages"), "messages")):
+        if not (messages := check_messages(given, "messages")):
             raise RowError("invalid_messages", "column 'messages' is an empty list")
         return messages
+
+    def _with_system(self, messages: list[Message], row: Row, raw: bool) -> list[Message]:
+        if not (texts := [row.text(name) for name in self._system if row[name] not in (None, "")]):
+            return messages
+        if raw:
+            raise RowError("invalid_messages", "the row has a system turn, but --raw takes only a prompt")
+        if messages[0]["role"] == "system":
+            texts, messages = [*texts, messages[0]["content"]], messages[1:]
+        return [{"role": "system", "content": paragraphs(*dict.fromkeys(texts))}, *messages]
+
+
+def _check_columns(names: set[str]) -> None:
+    faults = [f"'{name}': {way}." for way, others in _INSTEAD.items() for name in others if name in names]
+    if faults:
+        raise JobError(
+            f"a request table does not read these columns. {' '.join(faults)} "
+            "If a column is only data, list it under 'keep' in a job file."
+        )
+
+
+def _sampling_params(row: Row) -> dict[str, Any]:
+    if not isinstance(given := row.nested("sampling_params") or {}, dict):
+        raise RowError("invalid_setting", f"column 'sampling_params' must be an object, not {describe(given)}")
+    # vLLM's ways of asking for nothing.
+    return {k: v for k, v in given.items() if v is not None and (k, v) not in (("n", 1), ("top_k", -1))}
 
 
 @lru_cache(maxsize=1024)
@@ -109,7 +146,7 @@ def _decoding(given: str) -> Decoding | RowError:
     try:
         sampling = SamplingSettings.model_validate(settings).given()
     except ValidationError as error:
-        return RowError("invalid_setting", f"column {explain(error)}")
+        return RowError("invalid_setting", f"sampling settings: {explain(error)}")
     if labels is not None and schema is not None:
         return RowError("invalid_setting", "the row has both labels and a schema; give one of them")
     try:
