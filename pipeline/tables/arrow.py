@@ -107,14 +107,14 @@ def python_rows(batch: pa.RecordBatch) -> Iterator[tuple[Any, ...]]:
 
 def python_values(array: "pa.Array[Any]") -> list[Any]:
     if array.type == pa.json_():
-        return [None if text is None else _json_value(text) for text in python_values(array.cast(pa.string()))]
+        return [None if text is None else json_value(text) for text in python_values(array.cast(pa.string()))]
     try:
         return array.to_pylist()
     except (ValueError, OverflowError):
         return [_python_value(cell) for cell in array]
 
 
-def _json_value(text: str | bytes) -> Any:
+def json_value(text: str | bytes) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):  # Neither Parquet nor Arrow checks that a JSON column holds JSON.

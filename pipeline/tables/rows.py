@@ -1,6 +1,7 @@
 """Arrow batches as rows of Python values."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from prefixflow.pipeline import limits
 from prefixflow.pipeline.errors import RowError
-from prefixflow.pipeline.tables.arrow import python_values
+from prefixflow.pipeline.tables.cells import cell_values
 from prefixflow.pipeline.tables.mixed import untyped_files
 from prefixflow.pipeline.tables.source import FAULT, LINE
 from prefixflow.pipeline.tables.table import FILE
@@ -29,7 +30,7 @@ class Row:
             raise RowError("unreadable_row", f"the row cannot be read: {self.fault}")
 
     def __getitem__(self, column: str) -> Any:
-        """A cell, with bytes as text. Raises `RowError` if it cannot be read."""
+        """A cell, with bytes as text and NaN as null. Raises `RowError` if it cannot be read."""
         value = self.cells.get(column)
         try:
             return None if value is None else _within_limits(value, column)
@@ -67,7 +68,7 @@ def describe(value: object) -> str:
 def read_rows(batches: Iterable[pa.RecordBatch], columns: Sequence[str], index: int = 0) -> Iterator[Row]:
     """`index` is the first row's."""
     for batch in batches:
-        values = [python_values(batch[name]) for name in (FILE, LINE, FAULT, *columns)]
+        values = [cell_values(batch[name]) for name in (FILE, LINE, FAULT, *columns)]
         for column, own in zip(columns, values[3:], strict=True):
             if files := untyped_files(batch.field(column)):
                 pairs = zip(values[0], own, strict=True)
@@ -100,6 +101,8 @@ def _checked(value: Any, sizes: list[int], levels: int) -> Any:
         sizes.append(len(value))
         if not value.isascii():
             value.encode()
+    elif isinstance(value, float) and math.isnan(value):
+        return None
     elif isinstance(value, list | dict):
         if not levels:
             raise RecursionError

@@ -31,7 +31,7 @@ class Untyped(str):
     __hash__ = str.__hash__
 
     def __bool__(self) -> bool:
-        return len(self) > 0 and _meaning(self) != 0
+        return self not in ("", "[]") and _meaning(self) != 0
 
     def __eq__(self, other: object) -> bool:
         return _meaning(self) == _meaning(str(other)) if isinstance(other, int | float) else str.__eq__(self, other)

@@ -43,6 +43,16 @@ def examples_of(name: str, task: Task, kind: Kind, seed: int, files: JobFiles) -
     return shots
 
 
+def as_turns(shots: list[Shot], before: str, behind: str) -> list[Shot]:
+    """Each with the text that a real turn has before and behind the row's own, unless it has that already."""
+
+    def turn(user: str) -> str:
+        has_start, has_end = user.lstrip().startswith(before.strip()), user.rstrip().endswith(behind.strip())
+        return f"{'' if has_start else before}{user}{'' if has_end else behind}"
+
+    return [shot._replace(user=turn(shot.user)) for shot in shots]
+
+
 def _speller(kind: Kind) -> Callable[[Any], str]:
     """Gives an example's answer in exactly the form that the model will be held to. It raises `ValueError`."""
     labels, decoding = kind.labels or {}, kind.decoding

@@ -22,15 +22,15 @@ from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.spec import Job, Layout
 from prefixflow.pipeline.prompts.chat import ChatFormat
 from prefixflow.pipeline.prompts.condition import Condition
-from prefixflow.pipeline.prompts.layout import Parts, lay_out
+from prefixflow.pipeline.prompts.layout import Parts, lay_out, paragraphs
 from prefixflow.pipeline.prompts.messages import canonical_tools, check_messages
-from prefixflow.pipeline.prompts.template import Template, to_json
+from prefixflow.pipeline.prompts.template import ESCAPE, Template, to_json
 from prefixflow.pipeline.records import Entry
 from prefixflow.pipeline.tables.names import template_name, template_names
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tables.untyped import as_untyped, is_untyped
-from prefixflow.pipeline.tasks.examples import examples_of
+from prefixflow.pipeline.tasks.examples import as_turns, examples_of
 from prefixflow.pipeline.tasks.expected import plain_text
 from prefixflow.pipeline.tasks.kinds import Kind
 from prefixflow.pipeline.tasks.references import Reference, References, check_uses
@@ -89,7 +89,8 @@ class TemplatedTask:
         self._untyped = [field.name for field in table.schema_of(self.columns) if is_untyped(field)]
         self._untyped += [variable for variable, reference in self.references.items() if reference.labels]
         self.uses_date = "date" not in self.shown and any("date" in template.names for template in [*every, *tests])
-        self._check_intent(every, table)
+        self._check_intent(every, around)
+        self._examples = as_turns(self._examples, *self._around_example())
         self.places = {column: f"the column '{column}'" for column in whole}
         for template in reversed(templates):
             self.places |= {name: template.place_of(name) for name in template.names if name in self.columns}
@@ -222,7 +223,36 @@ class TemplatedTask:
             if variable != "date" or variable in table or variable in self.references
         ]
 
-    def _check_intent(self, templates: list[Template], table: Table) -> None:
+    def _around_example(self) -> tuple[str, str]:
+        """A real turn's text before and behind the row's own. Nothing if more than that one text varies."""
+        varying = [name for name in self._prompt.names if name == "item" or name not in self._variables]
+        is_question = not varying and bool(self._job.document or self._job.messages)
+        is_frame = len(varying) == 1 and varying[0] in self._inputs and not self._job.document
+        if not self._examples or not (is_question or is_frame):
+            return "", ""
+        try:
+            prompt = self._prompt.render(self._variables | dict.fromkeys(varying, ROW_TEXT))
+        except RowError:  # It needs a list or a number, which an example does not give.
+            return "", ""
+        before, *behind = (paragraphs(ROW_TEXT, prompt) if is_question else prompt).split(ROW_TEXT)
+        return (before, behind[0]) if len(behind) == 1 else ("", "")
+
+    def _check_braces(self, template: Template, around: Surroundings) -> None:
+        answers = [name for name, each in around.results.items() if each.task != self.name]
+        given = [*self._variables, *self._notes.templates.get(template, ()), *answers * (template is self._prompt)]
+        known = template_names([*around.table.names, *given])
+        for found in template.single_braces():
+            if (name := template_name(found[1])) not in known:
+                continue
+            way = f"For its value, write {{{{ {name}{(found[2] or '').strip()} }}}}"
+            if self._job.document and name == template_name(self._job.document):
+                way = "Leave it out, since the document already stands before the prompt"
+            raise JobError(
+                f"{template.place} has {found[0]}, which the model would see as it is. {way}. "
+                f"To keep the braces, write {{% raw %}}{found[0]}{{% endraw %}}."
+            )
+
+    def _check_intent(self, templates: list[Template], around: Surroundings) -> None:
         """Jobs that would run, but can hardly be what their author meant."""
         document = self._job.document and template_name(self._job.document)
         for template in templates:
@@ -231,16 +261,8 @@ class TemplatedTask:
                     f"{template.place} places the whole of '{self._job.document}', which cannot be made to fit. "
                     "Leave it out: the document, or its chunk, already stands before the prompt."
                 )
-            known = template_names([*table.names, *self._notes.templates.get(template, ())])
-            known -= template_names([*self.columns, *template.names])
-            for name in {name for name in template.in_single_braces if template_name(name) in known}:
-                message = (
-                    f"{template.place} has {{{name}}}, which stays as it is. For its value, write {{{{ {name} }}}}."
-                )
-                if not self.shown:
-                    raise JobError(message)
-                logger.warning("%s", message)
-        if not self.shown and table.names:
+            self._check_braces(template, around)
+        if not self.shown and around.table.names:
             logger.warning("Task '%s' reads no column, so every row gets the same prompt.", self.name)
         if "item" in self._variables and not any("item" in template.names for template in templates):
             logger.warning("Task '%s' has 'for_each', but its prompt does not use {{ item }}.", self.name)
@@ -261,7 +283,7 @@ class TemplatedTask:
             # A raw job's own text may spell control tokens. Its rows' text never does.
             return chat.tokenizer.escape(value) if chat.raw else value
 
-        values = self._values(chat, {name: safe(row[name]) for name in self._inputs})
+        values = self._values(chat, {name: safe(row[name]) for name in self._inputs} | {ESCAPE: safe})
         parts = Parts(
             system=self._system.render(values) if self._system else None,
             context=self._context,

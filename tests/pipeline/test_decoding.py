@@ -55,7 +55,7 @@ def test_nearest_setting_wins_and_the_option_beats_all(make_job, run):
 
 def test_bad_setting_fails_its_row(make_job, run):
     results = run(make_job({"prompt": ["a", "b", "c"], "temperature": [-1.0, None, float("nan")]})).results
-    assert results["error_code"].to_list() == ["invalid_setting", None, "invalid_setting"]
+    assert results["error_code"].to_list() == ["invalid_setting", None, None]
     assert "temperature" in results["error"][0]
 
 

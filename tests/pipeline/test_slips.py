@@ -50,18 +50,38 @@ def test_another_tasks_schema_does_not_hide_a_column(job, show):
     assert "DB: public<" in show(job(ROWS.with_columns(schema=pl.lit("public")), tasks=tasks))["text"]
 
 
-def test_single_braces_around_a_column_are_refused(job):
-    with pytest.raises(JobError, match=r"write \{\{ text \}\}"):
-        plan_job(job(tasks={"a": "Classify: {text}"}))
+@pytest.mark.parametrize(
+    ("keys", "way"),
+    [
+        (
+            {"tasks": {"a": "Classify: {text}"}},
+            "{{ text }}. To keep the braces, write {% raw %}{text}{% endraw %}",
+        ),
+        ({"tasks": {"a": "{{ text }} in { Own Tone }"}}, "write {{ own_tone }}"),
+        ({"tasks": {"a": "{{ text }} or {text[:5]}"}}, "write {{ text[:5] }}"),
+        ({"system": "Be {own_tone}.", "tasks": {"a": "{{ text }}"}}, "system has {own_tone}"),
+        ({"document": "text", "tasks": {"a": "Sum up {text}"}}, "Leave it out"),
+        ({"tasks": {"a": {"prompt": "{{ text }} {labels}", "labels": ["x"]}}}, "write {{ labels }}"),
+        ({"tasks": {"a": "{{ text }}", "b": "Check {a}"}}, "write {{ a }}"),
+        (LONG | {"map_prompt": "Answer {prompt}"}, "write {{ prompt }}"),
+    ],
+)
+def test_single_braces_around_a_value_are_refused(job, keys, way):
+    with pytest.raises(JobError) as caught:
+        plan_job(job(ROWS.with_columns(pl.lit("dry").alias("Own Tone")), **keys))
+    assert way in str(caught.value)
+
+
+def test_braces_that_are_meant_stay(job, show):
+    prompt = "{{ text }} {% raw %}{text}{% endraw %} {{ '{text}' }} {other} {a} {text: string}{# {text} #}"
+    assert "one {text} {text} {other} {a} {text: string}<" in show(job(tasks={"a": prompt}))["text"]
 
 
 @pytest.mark.parametrize(
     ("table", "keys", "warning"),
     [
         (ROWS, {"tasks": {"a": "Say hello."}}, "reads no column"),
-        (ROWS, LONG | {"map_prompt": "Answer {prompt}"}, "write {{ prompt }}"),
         (ROWS, LONG | {"truncate_keep": "head"}, "'truncate_keep' does nothing"),
-        (pl.DataFrame({"prompt": ["x"], "system": ["y"]}), {}, "'system' is not read"),
         (
             ROWS,
             {"document": "text", "system": "{{ labels }}", "tasks": {"a": "?", "b": {"prompt": "?", "labels": ["x"]}}},

@@ -12,8 +12,8 @@ EARLIER = [("user", "The lease.\n\nHello."), ("assistant", "Yes?")]
 @pytest.mark.parametrize(
     ("layout", "expected"),
     [
-        ("task_first", [SYSTEM, ("user", "A sale."), ("assistant", "Ann"), *EARLIER, ("user", "Who?")]),
-        ("document_first", [SYSTEM, *EARLIER, ("user", "Example input: A sale.\nExample answer: Ann\n\nWho?")]),
+        ("task_first", [SYSTEM, ("user", "A sale.\n\nWho?"), ("assistant", "Ann"), *EARLIER, ("user", "Who?")]),
+        ("document_first", [SYSTEM, *EARLIER, ("user", "Example input: A sale.\n\nWho?\nExample answer: Ann\n\nWho?")]),
     ],
 )
 def test_parts_go_from_most_shared_to_least(make_job, show, tokenizer, tmp_path, layout, expected):

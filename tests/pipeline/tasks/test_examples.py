@@ -77,3 +77,22 @@ def test_nulls_that_a_table_adds_are_dropped_and_required_ones_stay(shots):
 def test_a_wrong_example_is_named(shots, task, answer, cause):
     with pytest.raises(JobError, match=rf"tasks\.t\.examples, example 0: .*{cause}"):
         shots(examples=[{"user": "x", "assistant": answer}], **task)
+
+
+@pytest.mark.parametrize(
+    ("document", "task", "given", "shown"),
+    [
+        ("text", {"prompt": "Good?"}, "Cold soup.", "Cold soup.\n\nGood?"),
+        ("text", {"prompt": "Good?\n"}, "Cold soup. Good?", "Cold soup. Good?"),
+        ("text", {"prompt": "{{ labels }}?", "labels": ["y", "n"]}, "Cold soup.", "Cold soup.\n\ny, n?"),
+        (None, {"prompt": "Review: {{ text }} Good?"}, "Cold soup.", "Review: Cold soup. Good?"),
+        (None, {"prompt": "Review: {{ text }} Good?"}, "Review: Cold soup.", "Review: Cold soup. Good?"),
+        (None, {"prompt": "{{ text }}\n"}, "Cold soup.", "Cold soup."),
+        ("text", {"prompt": "{{ ask }}?"}, "Cold soup. Hot?", "Cold soup. Hot?"),
+        (None, {"prompt": "{{ text }}: {{ item }}?", "for_each": ["Good"]}, "Soup: Hot?", "Soup: Hot?"),
+    ],
+)
+def test_an_example_looks_like_the_real_turn(make_job, show, document, task, given, shown):
+    tasks = {"t": {**task, "examples": [{"user": given, "assistant": "n"}]}}
+    job = make_job([{"text": "Fine pie.", "ask": "Tasty"}], document=document, tasks=tasks)
+    assert f"user\n{shown}<|im_end|>\n<|im_start|>assistant\nn<" in show(job)["text"]
