@@ -70,6 +70,8 @@ def read_csv(path: Path, settings: ReadingSettings, known: str | None = None) ->
     split = "one column" if separator == _UNSPLIT else f"split at {separator!r}"
     origin = f"Line {line} of {path.name} is read as the header, {split}; if that is wrong, "
     origin += f"{_SET_SEPARATOR} or make the header the first line. {NO_HEADER}"
+    if above and len(rows[0]) == 1:
+        origin += f" If it is one column with commas in its cells, set 'columns: [{rows[0][0]}]'."
     warn_of_titles(above, origin)
     return RecordSource(records, pa.schema(map(untyped_field, names), {} if given else {ORIGIN: origin}))
 

@@ -40,12 +40,17 @@ def may_be_data(rows: Sequence[Sequence[object]]) -> bool:
     for index, cell in enumerate(rows[0]):
         first = "" if cell is None else str(cell).strip()
         below = [str(row[index]).strip() for row in rows[1:] if index < len(row) and row[index] not in (None, "")]
-        if first and below and all(re.search(r"\d", text) and " " not in text for text in below):
+        if first and below and all(map(_is_figure, below)):
             if not re.search(r"\d", first):
                 return False
             is_alike |= re.sub(r"\d+", "0", first) in {re.sub(r"\d+", "0", text) for text in below}
         is_alike |= first in below or len(first.split()) > 4 or bool(re.search(r"\w\w \w+\w\w[.!?]$", first))
     return is_alike
+
+
+def _is_figure(text: str) -> bool:
+    """A number, a code or a time."""
+    return bool(re.search(r"\d", text)) and (" " not in text or not re.search(r"[^\W\d]{4}", text))
 
 
 def names_themselves(cells: Sequence[object], columns: Sequence[str]) -> bool:

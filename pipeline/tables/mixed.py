@@ -12,6 +12,7 @@ from prefixflow.pipeline.tables.untyped import is_untyped, untyped_field
 
 _KEPT = b"prefixflow.kept"
 """In a field's metadata: the plain type that the column has in the results."""
+_KEPT_TYPES: dict[bytes, pa.DataType] = {b"double": pa.float64(), b"large_string": pa.large_string()}
 _UNTYPED_IN = b"prefixflow.untyped_in"
 
 
@@ -43,7 +44,7 @@ def untyped_files(field: "pa.Field[Any]") -> Collection[str]:
 
 def kept_type(field: "pa.Field[Any]") -> pa.DataType:
     alias = (field.metadata or {}).get(_KEPT)
-    return {b"double": pa.float64(), b"large_string": pa.large_string()}[alias] if alias else field.type
+    return _KEPT_TYPES[alias] if alias else field.type
 
 
 def as_kept(batch: pa.RecordBatch, columns: Mapping[str, str], results: pa.Schema) -> dict[str, Any]:

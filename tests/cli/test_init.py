@@ -80,6 +80,7 @@ def test_what_settles_the_reading_of_a_table_goes_into_the_job(prefixflow, tiny_
         (["The box was torn.", "It came late."], False),
         (["The box was torn, and it is wet.", "It came late, again."], False),
         (["id,How did you like the parcel?", "1,Fine", "2,Late"], True),
+        (["Time,How did you like the parcel?", "1/2 9:05,It was fine", "1/3 4:10,It came late"], True),
         (["Review text", "The box was torn.", "It came late."], True),
     ],
 )

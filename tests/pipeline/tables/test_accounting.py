@@ -180,6 +180,13 @@ def test_one_column_keeps_its_header_and_its_unquoted_commas(tmp_path, caplog, t
     assert not caplog.text
 
 
+def test_one_column_that_passes_for_a_title_and_two_columns_is_refused_with_the_way_out(tmp_path):
+    path = write(tmp_path / "a.csv", "text\nred,green\nblue,pink")
+    with pytest.raises(JobError, match=r"set 'columns: \[text\]'"):
+        Table(path, tmp_path).require("text", "document")
+    assert read(path, columns=["text"]) == [{"text": "red,green"}, {"text": "blue,pink"}]
+
+
 def test_quoted_empty_text_is_a_row_and_padding_may_skip_a_quoted_cell(tmp_path):
     assert read(write(tmp_path / "a.csv", 'text\na\n""\n\nb\n')) == [{"text": text} for text in ("a", "", "b")]
     padded = write(tmp_path / "a.csv", 'Orders\nid, name, text, n\n1, Ann,"Lost, sadly", 2\n2, Bo, Late, 3\n')
