@@ -38,6 +38,9 @@ from prefixflow.pipeline.tasks.request_table import RequestTableTask
 from prefixflow.pipeline.tasks.seeds import RowSeeds
 from prefixflow.pipeline.tasks.templated import TemplatedTask
 
+_TEMPLATE_DATE = datetime.date(2026, 1, 1)
+"""What a chat template prints as today, so that results carry over from night to night. It is in their keys."""
+
 
 class Workload:
     def __init__(
@@ -125,7 +128,9 @@ class Workload:
 
     @cached_property
     def model_chat(self) -> ModelChat:
-        return ModelChat(self.model.tokenizer, self.job.chat_template_options, self.options.raw)
+        asked = self.job.template_date or ("run" if any(task.uses_date for task in self.tasks) else _TEMPLATE_DATE)
+        today = None if asked == "run" else asked
+        return ModelChat(self.model.tokenizer, self.job.chat_template_options, self.options.raw, today)
 
     @property
     def shows_date(self) -> bool:

@@ -17,12 +17,6 @@ _LITTLE_REUSE = 0.2
 _WORTH_CACHING = 0.25
 _STRAYS = 0.02
 """The share of the lost tokens, in the shortest prefixes, that the advice to lengthen them leaves out."""
-_DATED = Finding(
-    "date_in_chat_template",
-    "the model's chat template",
-    "it puts today's date in every prompt, so no cache or stored result carries over to the next day.",
-    "Pin the date with --date.",
-)
 
 
 def job_warnings(workload: Workload, traffic: Traffic, rows: int) -> list[dict[str, Any]]:
@@ -42,8 +36,6 @@ def job_warnings(workload: Workload, traffic: Traffic, rows: int) -> list[dict[s
         cause = f"only {reuse:.0%} of the prompt tokens are shared, so caching will save no more than that."
         fix = "It pays where rows share instructions, examples or a document."
         warnings.append(warning(Finding("little_reuse", "the job", cause, fix)))
-    if workload.chat.uses_date and workload.options.date is None:
-        warnings.append(warning(_DATED))
     return warnings
 
 

@@ -1,5 +1,6 @@
 """A job: the keys of a job file, and the same in Python."""
 
+import datetime
 import json
 import logging
 import re
@@ -82,6 +83,8 @@ class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, 
     """A window smaller than the model's."""
     chat_template_options: dict[str, Any] = Field(default_factory=dict)
     """Variables for the model's chat template."""
+    template_date: datetime.date | Literal["run"] | None = None
+    """What the chat template prints as today. By default a fixed day, unless a task uses the run's date."""
     tasks: dict[Annotated[str, Field(min_length=1)], Task] = Field(default_factory=dict)
 
     _file: Path | None = PrivateAttr(None)

@@ -49,13 +49,19 @@ class ChatFormat(Protocol):
 
 
 class ModelChat:
-    def __init__(self, source: "PreTrainedTokenizerFast", options: Mapping[str, Any], raw: bool) -> None:
-        """Raises `JobError` if the template cannot show even a question."""
-        self._source, self._options = source, options
+    def __init__(
+        self,
+        source: "PreTrainedTokenizerFast",
+        options: Mapping[str, Any],
+        raw: bool,
+        today: datetime.date | None = None,
+    ) -> None:
+        """`today` is what the template gets in place of `date`. Raises `JobError` if it cannot show even a question."""
+        self._source, self._options, self._today = source, options, today
         self.raw = raw
         self.has_template = bool(options.get("chat_template") or source.chat_template) and not raw
         self.date = datetime.date.today()
-        """What the template gets for today. A run pins it."""
+        """The run's."""
         self._own_switches = [options[name] for name in TEMPLATE_SWITCHES if name in options]
         self._adaptation = Adaptation(self._probe)
         if self.has_template and not self._adaptation.can_show([_QUESTION]):
@@ -76,7 +82,8 @@ class ModelChat:
 
     @property
     def uses_date(self) -> bool:
-        return self.has_template and "strftime_now" in str(self._source.chat_template)
+        templates = f"{self._source.chat_template} {self._options.get('chat_template')}"
+        return self.has_template and self._today is None and "strftime_now" in templates
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinks: bool = False) -> str:
         if prefilled := is_prefilled(messages):
@@ -132,7 +139,7 @@ class ModelChat:
         switches = {} if thinks is None or self._own_switches else dict.fromkeys(TEMPLATE_SWITCHES, thinks)
         template = self._source.get_chat_template(self._options.get("chat_template"), list(tools) or None)
         settings = {"add_generation_prompt": not is_prefilled(messages), **switches, **self._options}
-        return settings | {"chat_template": _with_date(template, self.date)}
+        return settings | {"chat_template": _with_date(template, self._today or self.date)}
 
     def _apply(self, messages: Sequence[Message], tools: Sequence[Tool], thinks: bool | None) -> str:
         options = self._settings(messages, tools, thinks)

@@ -19,6 +19,7 @@ from tests.pipeline.fitting.texts import report
 from tests.tiny import CHATML, save_model
 
 MONDAY = datetime.date(2031, 3, 3)
+TEMPLATE = CHATML + "{{ mood }}{{ strftime_now('%a') }}"
 
 
 @pytest.fixture
@@ -35,6 +36,7 @@ class Inputs:
     def __init__(self, folder, clock):
         self.folder, self.clock, self.model = folder, clock, save_model(folder / "model", window=1024)
         self.rows = [{"key": key, "text": f"Note {key}."} for key in "abcd"]
+        self.write("model/chat_template.jinja", TEMPLATE)
         self.write("context.txt", report(16))
         self.write("examples.jsonl", '{"user": "A bill.", "assistant": "money"}\n')
         self.tasks = {
@@ -77,7 +79,9 @@ CHANGES = {
     "weights": lambda job: job.scale_a_small_tensor(),
     "config": lambda job: job.set_in("model/config.json", rms_norm_eps=0.5),
     "end token": lambda job: job.set_in("model/generation_config.json", eos_token_id=list(range(2, 200))),
-    "chat template": lambda job: job.write("model/chat_template.jinja", CHATML + "{{ mood }}:"),
+    "chat template": lambda job: job.write("model/chat_template.jinja", TEMPLATE + ":"),
+    "template options": lambda job: job.keys.update(chat_template_options={"mood": "Calm"}),
+    "template date": lambda job: job.keys.update(template_date="2020-04-04"),
     "adapter": lambda job: job.keys.update(adapter=save_adapter(job.model, job.folder / "adapter")),
     "model options": lambda job: job.keys.update(model_options={"rope_theta": 50.0}),
     "dtype": lambda job: job.options.update(dtype="float16"),
@@ -122,6 +126,14 @@ def test_after_each_change_the_answers_are_those_of_a_fresh_run(job):
             assert_frame_equal(answers(reusing), fresh, abs_tol=1e-4)
         assert not fresh.equals(before), f"{name} changed no answer, and so shows nothing"
         before = fresh
+
+
+def test_results_carry_over_the_night_though_the_template_prints_the_date(job):
+    del job.tasks["reply"]
+    job.run("out")
+    job.clock.day += datetime.timedelta(1)
+    assert job.run("out").already_finished
+    assert set(job.run("again", date=job.clock.day).ledger["cache"]) == {"exact"}
 
 
 def test_nothing_else_keeps_a_run_a_result_or_a_prefix_from_being_reused(job, monkeypatch):

@@ -85,18 +85,21 @@ def test_template_options_reach_the_template(make_job, show, model_with):
     assert show(make_job([{"prompt": "a"}], model=model, chat_template_options={"mood": "calm"}))["text"][:4] == "calm"
 
 
-def test_date_in_the_template_is_warned_of_until_pinned(make_job, model_with):
+def test_the_templates_date_stays_the_same_unless_the_job_asks_for_the_runs(make_job, model_with, show):
+    def printed(prompt="{{ text }}", date="2001-02-03", **keys):
+        return show(make_job([{"text": "a"}], model=model, tasks={"a": prompt}, **keys), date=date)["text"][:11]
+
     model, _ = model_with(chat_template="{{ strftime_now('%d %b %Y') }}" + CHATML)
-    job = make_job([{"text": "a"}], model=model, tasks={"a": "Today is {{ date }}."})
-    assert [warning["code"] for warning in plan_job(job).warnings] == ["date_in_chat_template"]
-    pinned = plan_job(job, show=0, date="2001-02-03")
-    assert pinned.warnings == []
-    assert pinned.prompts[0]["text"].startswith(f"03 Feb 2001{TURN_START}user\nToday is 2001-02-03.")
+    own = {"chat_template": "{{ strftime_now('%Y-%m-%d ') }}" + CHATML}
+    assert printed() == printed(date=None) == "01 Jan 2026"
+    assert printed(template_date="run") == printed("{{ text }} {{ date }}") == "03 Feb 2001"
+    assert printed("{{ text }} {{ date }}", template_date="2020-04-05") == "05 Apr 2020"
+    assert printed(chat_template_options=own) == "2026-01-01 "
 
 
 def test_run_resumed_on_another_day_keeps_its_date(make_job, run, model_with, tmp_path, monkeypatch):
     model, _ = model_with(chat_template=CHATML + "{{ strftime_now('%Y-%m-%d') }}")
-    job = make_job([{"prompt": "a"}], model=model)
+    job = make_job([{"prompt": "a"}], model=model, template_date="run")
     before = run(job, tmp_path / "run").results["output"]
     clock = SimpleNamespace(date=SimpleNamespace(today=lambda: datetime.date(2999, 1, 1)))
     monkeypatch.setattr("prefixflow.pipeline.workload.datetime", clock)
