@@ -24,7 +24,7 @@ def compare(
     ] = None,
     price: options.Price = None,
     hourly_price: options.HourlyPrice = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", hidden=True)] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier comparison.")] = False,
     model: options.Model = None,
     input: options.Input = None,
     encoding: options.Encoding = None,
@@ -44,11 +44,11 @@ def compare(
     no_prefect: Annotated[bool, typer.Option("--no-prefect", hidden=True)] = False,
 ) -> None:
     """Run a job with caching off and on. Write compare.json and report.html."""
-    # The hidden options are what a comparison does anyway, so a habit from `run` does no harm.
+    # The hidden option is what a comparison does anyway, so a habit from `run` does no harm.
     given = options.given(sample=sample, price=price, hourly_price=hourly_price, max_failed=max_failed)
     given |= options.given(model=model, input=input, limit=limit, max_tokens=max_tokens, raw=raw, date=date)
     given |= options.given(device=device, dtype=dtype, attention=attention, kv_memory=kv_memory, shard_rows=shard_rows)
-    given |= options.given(encoding=encoding, separator=separator, sheet=sheet, isolate=isolate)
+    given |= options.given(encoding=encoding, separator=separator, sheet=sheet, isolate=isolate, overwrite=overwrite)
     with exit_on_signal(), exit_on_error():
         from prefixflow.pipeline import compare_job
 

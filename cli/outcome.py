@@ -19,7 +19,11 @@ CONFUSIONS = 5
 
 
 def print_outcome(result: RunResult) -> None:
-    _print_first_rows(result.results_path)
+    # Of a run that does not count them, any row may be one if the job has the key.
+    if result.summary.get("sensitive_rows", "sensitive" in result.summary["job"]):
+        print_text("No rows are shown, since some are sensitive.\n")
+    else:
+        _print_first_rows(result.results_path)
     print_errors(result.summary["errors"])
     for task, metrics in result.summary["metrics"].items():
         _print_quality(task, metrics)

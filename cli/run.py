@@ -73,7 +73,7 @@ def run(
         export=export,
     )
     again = "the same command without --overwrite" if overwrite else "the same command again"
-    with exit_on_signal(f"Finished shards are kept: run {again} to resume."), exit_on_error():
+    with exit_on_signal(f"Answers so far are kept: run {again} to resume."), exit_on_error():
         from prefixflow.cli.outcome import print_outcome
         from prefixflow.pipeline import run_job
 

@@ -53,7 +53,7 @@ def compare_job(
 
     Args:
         job: A `Job`, or the path of a job file or a request table.
-        output: The folder for both runs, `compare.json` and `report.html`. An earlier comparison there is replaced.
+        output: The folder for both runs, `compare.json` and `report.html`. To replace a comparison, pass `overwrite`.
         sample: Run whole prefix groups of about this many rows, and extrapolate the seconds.
         price: `PROVIDER:MODEL` or a file of rates, or several.
         hourly_price: Dollars an hour for this machine.
@@ -72,7 +72,7 @@ def compare_job(
     if isinstance(path := locate(output, workload.chat.date), Url):
         raise JobError(f"compare writes to a local folder, not to {path}: choose one with --output")
     folder = ComparisonFolder(path)
-    folder.check()
+    folder.check(workload.options.overwrite)
 
     picked: set[int] = set()
     if sample:
@@ -85,7 +85,6 @@ def compare_job(
                 "The sample leaves out %d rows that cannot run, such as: %s", error["rows"], error["example"]
             )
     options |= {"date": workload.chat.date, "overwrite": True}
-    folder.drop_findings()
     with _without_warnings():  # The last run gives them, once.
         _warm_up(workload, options)
         off = _run(workload.job, folder.off, options, "off")
@@ -101,6 +100,7 @@ def compare_job(
         "same_answers": _same_answers(off, on),
         "extrapolated": _extrapolate(off.summary, on.summary, whole, picked) if picked else None,
     }
+    folder.drop_report()
     write_json(folder.figures, comparison)  # Two long runs must not be lost to a fault in the report.
     _, costs = write_report([folder.on], path, pricing, comparison)
     return write_json(folder.figures, comparison | costs)

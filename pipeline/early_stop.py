@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from prefixflow.pipeline.caches.privacy import Privacy
 from prefixflow.pipeline.errors import RunError
 from prefixflow.pipeline.options import Options
 from prefixflow.pipeline.records import Entry
@@ -12,8 +13,8 @@ _PATIENCE = 200
 
 
 class EarlyStop:
-    def __init__(self, options: Options, rows: int) -> None:
-        self._options, self._rows = options, rows
+    def __init__(self, options: Options, privacy: Privacy, rows: int) -> None:
+        self._options, self._privacy, self._rows = options, privacy, rows
         self._first_errors: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
         """By task and row. One task that always fails is enough to fail every row."""
         self._working: set[str] = set()
@@ -31,7 +32,8 @@ class EarlyStop:
     def _judge(self, failed: list[Entry]) -> None:
         if _PATIENCE <= len(failed) < self._rows and not self._options.tolerates(len(failed), self._rows):
             [(code, rows)] = Counter(entry.error_code for entry in failed).most_common(1)
-            example = next(entry.error for entry in failed if entry.error_code == code)
+            shown = (entry.error for entry in failed if entry.error_code == code and not self._privacy.withholds(entry))
+            example = next(shown, "the rows are sensitive")
             raise RunError(
                 f"stopped early: the first {len(failed):,} rows all failed, {rows:,} of them with {code} ({example}). "
                 "Fix the cause, or pass --max-failed 100% to go on."

@@ -26,6 +26,7 @@ class Origin:
     chunk_end: int | None = None
     truncated_tokens: int = 0
     tenant: str | None = None
+    is_sensitive: bool = False
 
     def origin(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _ORIGIN_NAMES}
@@ -50,7 +51,6 @@ class Planned(Origin):
     """So many of them are the job's own text. Only counted for a job with tenants or sensitive rows."""
     key: bytes = b""
     """What the caches know it by, if they are in use."""
-    is_sensitive: bool = False
     keep: int = 0
     """The length of the prefix whose KV its worker should store."""
     hold: int = 0
@@ -111,6 +111,8 @@ class Entry(Origin):
 
 TOKEN_BYTES = 4
 KEY_BYTES = 16
+WITHHELD = "(sensitive)"
+"""What stands for a sensitive row's text outside of the results."""
 WAITING = "waiting"
 """The stage of an entry that stands for a request put off to the next round. It is in no result or ledger."""
 _ORIGIN_NAMES = [member.name for member in fields(Origin)]

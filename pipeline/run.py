@@ -192,6 +192,8 @@ class Run:
         if manifest is None and self._home.manifest.exists():
             self._store = replacement.begin(with_work=False)
         self._manifest = manifest or self._store.start(self._fingerprint, self._workload.chat.date)
+        if self._workload.privacy.has_sensitive:
+            self._home.make_private()
         self._summary = self._store.read_summary()
         if options.retry_failed:
             self._set_failures_aside()

@@ -45,7 +45,7 @@ class Cascade:
     def remember(self, entries: Sequence[Entry]) -> None:
         """Store what the model has just answered."""
         privacy = self._workload.privacy
-        good = [e for e in entries if e.key and not e.error_code and not privacy.matches([e.text, e.reasoning])]
+        good = [e for e in entries if e.key and not e.error_code and not privacy.withholds(e)]
         self._results.add(good, self._run_id)
         self._results.flush()
         make_room(self._database, self._settings.size)
@@ -74,8 +74,5 @@ class Cascade:
         return entries
 
     def _identify(self, requests: list[Planned], drafts: Mapping[int, Draft]) -> None:
-        privacy, row, is_sensitive = self._workload.privacy, None, False
         for request in requests:
-            if privacy.is_needed and drafts[request.order].row is not row:
-                is_sensitive = privacy.is_sensitive(row := drafts[request.order].row)
-            request.key, request.is_sensitive = self._keys.of(request, drafts[request.order]), is_sensitive
+            request.key = self._keys.of(request, drafts[request.order])

@@ -1,4 +1,4 @@
-"""Whose a row is, and whether it may be stored."""
+"""Whose a row is, and whether it may be stored or shown."""
 
 import re
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from prefixflow.pipeline.answers.labels import label_text
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.job.caching import Sensitive
 from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.records import Entry
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tables.table import Table
 
@@ -15,7 +16,7 @@ _READY_PATTERNS = {
     "phone": r"\d(?:[ ()./-]{0,2}\d){8}|\b\d{3}[.-]\d{4}\b",
     "card": r"\d(?:[ -]?\d){12}",
 }
-"""They err on the side of matching, which only costs a row its place in the cache."""
+"""They err on the side of matching, which only costs a row its place in the cache and the report."""
 _UNMARKED = {"", "0", "0.0", "false", "f", "no", "n"}
 
 
@@ -29,7 +30,10 @@ class Privacy:
         self.columns = [column for column in (self._tenant, self._mark) if column]
         self._searched = {*in_prompts, *filter(None, [self._tenant])}
         """The tenant's name is stored with each answer. The id is not, and often looks like a phone number."""
-        self.is_needed = bool(self.columns or self._patterns)
+        self.has_sensitive = bool(self._mark or self._patterns)
+        """Whether any row can be sensitive."""
+        self.is_needed = bool(self._tenant) or self.has_sensitive
+        self._last: tuple[Row | None, bool] = None, False
 
     def tenant(self, row: Row) -> str | None:
         """Raises `RowError`."""
@@ -40,9 +44,15 @@ class Privacy:
         return label_text(value)
 
     def is_sensitive(self, row: Row) -> bool:
-        mark = row.cells[self._mark] if self._mark else None
-        is_marked = mark is not None and str(mark).strip().lower() not in _UNMARKED
-        return is_marked or self.matches([row.cells.get(column) for column in self._searched])
+        """So is a row that cannot be read, since its mark cannot."""
+        if self.has_sensitive and row is not self._last[0]:  # Each of a row's tasks asks.
+            mark = row.cells[self._mark] if self._mark else None
+            is_marked = bool(row.fault) or (mark is not None and str(mark).strip().lower() not in _UNMARKED)
+            self._last = row, is_marked or self.matches([row.cells.get(column) for column in self._searched])
+        return self._last[1]
+
+    def withholds(self, entry: Entry) -> bool:
+        return entry.is_sensitive or self.matches([entry.text, entry.reasoning, entry.error])
 
     def matches(self, value: object) -> bool:
         if not self._patterns or value is None:

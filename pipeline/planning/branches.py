@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from prefixflow.pipeline.records import Planned
+from prefixflow.pipeline.records import WITHHELD, Planned
 
 _LARGEST = 200
 _SNIPPET_TOKENS = 32
@@ -52,12 +52,13 @@ class TreeWalk:
 
 
 class TreeTop:
-    """The branches that save the most tokens."""
+    """The branches that save the most tokens. One that only sensitive rows have shows just the job's own text."""
 
     def __init__(self) -> None:
         self._walk = TreeWalk()
         self._last: Planned | None = None
-        self._largest: list[tuple[int, int, int, Branch, list[int]]] = []
+        self._sensitive_streak = 0
+        self._largest: list[tuple[int, int, int, Branch, list[int], bool]] = []
 
     def add(self, request: Planned | None, shared: int) -> None:
         for branch in self._walk.step(shared)[1]:
@@ -65,19 +66,23 @@ class TreeTop:
                 continue
             saved = (branch.requests - 1) * (branch.end - branch.start)
             if self._last and (len(self._largest) < _LARGEST or saved > self._largest[0][0]):
-                tokens = self._last.tokens()[branch.start : branch.end][:_SNIPPET_TOKENS].tolist()
+                end = min(branch.end, branch.start + _SNIPPET_TOKENS)
+                shown = min(end, self._last.fixed_tokens) if branch.requests <= self._sensitive_streak else end
+                tokens = self._last.tokens()[branch.start : shown].tolist()
                 keep = heapq.heappush if len(self._largest) < _LARGEST else heapq.heappushpop
-                keep(self._largest, (saved, -branch.first, branch.end, branch, tokens))
+                keep(self._largest, (saved, -branch.first, branch.end, branch, tokens, shown < end))
         self._last = request
+        self._sensitive_streak = self._sensitive_streak + 1 if request and request.is_sensitive else 0
 
     def nodes(self, decode: Callable[[Sequence[int]], str]) -> list[dict[str, Any]]:
         """Ends the walk. Depth first; `depth` counts the listed nodes above."""
         self.add(None, 0)
         nodes, above = [], list[Branch]()
-        for *_, branch, tokens in sorted(self._largest, key=lambda entry: (-entry[1], entry[2])):
+        for *_, branch, tokens, is_cut in sorted(self._largest, key=lambda entry: (-entry[1], entry[2])):
             while above and branch.first >= above[-1].first + above[-1].requests:
                 above.pop()
             place = {"depth": len(above), "first_request": branch.first, "requests": branch.requests}
-            nodes.append(place | {"start": branch.start, "tokens": branch.end - branch.start, "text": decode(tokens)})
+            text = decode(tokens) + WITHHELD * is_cut
+            nodes.append(place | {"start": branch.start, "tokens": branch.end - branch.start, "text": text})
             above.append(branch)
         return nodes

@@ -40,8 +40,11 @@ def drafts_of(workload: Workload, move: Move, order: Iterator[int], hold: int) -
         tenant = None if isinstance(asks[0], RowError) else workload.privacy.tenant(row)
     except RowError as error:
         tenant, asks = None, [error]
+    is_sensitive = workload.privacy.is_sensitive(row)
     for ask in asks:
-        origin = Origin(order=next(order), row=row.index, task=task.name, item=task.item, tenant=tenant)
+        origin = Origin(
+            order=next(order), row=row.index, task=task.name, item=task.item, tenant=tenant, is_sensitive=is_sensitive
+        )
         if isinstance(ask, Ask):
             origin.stage, origin.truncated_tokens = ask.stage, ask.truncated_tokens
             origin.item, origin.choice = task.item if ask.item is None else ask.item, ask.choice

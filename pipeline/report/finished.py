@@ -4,6 +4,7 @@ import datetime
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from prefixflow.pipeline.costs.prices import Price, load_prices
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.options import Pricing
 from prefixflow.pipeline.planning.traffic import Traffic
+from prefixflow.pipeline.records import WITHHELD
 from prefixflow.pipeline.results.columns import CACHE_LEVELS
 from prefixflow.pipeline.store.comparison import ComparisonFolder
 from prefixflow.pipeline.store.durable import is_whole_parquet, read_json
@@ -46,6 +48,8 @@ class FinishedRun:
         self.warnings: list[dict[str, Any]] = list(summary["warnings"])
         self.prices: list[dict[str, Any]] = []
         self._ledger = pl.scan_parquet(self.folder.ledger, glob=False)
+        if "is_sensitive" not in self._ledger.collect_schema():  # 457fd3c did not say which rows are.
+            self._ledger = self._ledger.with_columns(is_sensitive=pl.lit("sensitive" in summary["job"]))
         self._dollars: Counter[tuple[str, str | None, str, str]] = Counter()
         """By task, tenant, price and scenario."""
 
@@ -70,7 +74,13 @@ class FinishedRun:
     @property
     def costs(self) -> pl.DataFrame:
         rows = [(self.summary["run_id"], *key, usd) for key, usd in self._dollars.items()]
-        return pl.DataFrame(rows, _COSTS, orient="row")
+        return pl.DataFrame(rows, _COSTS, orient="row").with_columns(pl.col("tenant").replace(self._withheld_tenants))
+
+    @cached_property
+    def _withheld_tenants(self) -> dict[str, str]:
+        """One whose rows are all sensitive is known by the first of them."""
+        tenants = self._ledger.drop_nulls("tenant").group_by("tenant").agg(pl.min("row"), pl.all("is_sensitive"))
+        return {tenant: f"{WITHHELD} row {row}" for tenant, row, _ in tenants.filter("is_sensitive").collect().rows()}
 
     def costs_by(self, column: str) -> dict[Any, list[dict[str, Any]]]:
         """By price and `column`, each scenario's dollars. Only the dearest values of `column` are given."""
@@ -103,7 +113,7 @@ class FinishedRun:
         """By their fair share of the prompt tokens, plus their decode tokens."""
         tokens = (pl.col("amortized_tokens") + pl.col("decode_tokens")).sum()
         rows = self._ledger.group_by("row").agg(
-            pl.sum("prompt_tokens"), tokens=tokens, text=pl.last("text").str.head(160)
+            pl.sum("prompt_tokens"), pl.any("is_sensitive"), tokens=tokens, text=pl.last("text").str.head(160)
         )
         dearest = rows.sort("tokens", "row", descending=[True, False]).head(_DEAREST).collect().to_dicts()
         job = self.summary["job"]
@@ -112,14 +122,18 @@ class FinishedRun:
         found = pq.read_table(self.folder.results, columns=["row", *kept], filters=wanted).combine_chunks()
         cells = chain.from_iterable(map(python_rows, found.to_batches()))
         about = {row: ", ".join(str(cell) for cell in own if cell is not None) for row, *own in cells}
-        return [row | {"about": about[row["row"]][:160]} for row in dearest]
+        withheld = {"about": "", "text": WITHHELD}
+        return [row | (withheld if row["is_sensitive"] else {"about": about[row["row"]][:160]}) for row in dearest]
 
     def label_counts(self) -> dict[str, list[dict[str, Any]]]:
         """For each classification, its commonest labels with their rows and mean probability."""
         tasks = [name for name, task in self.summary["job"].get("tasks", {}).items() if "labels" in task] or ["output"]
         columns = {field.name: field.type for field in pq.read_schema(self.folder.results)}
+        # A job's labels are its own text. A request table's are the row's.
+        withheld = self._ledger.filter(pl.col("is_sensitive") & ("tasks" not in self.summary["job"])).select("row")
         return {
-            task: pl.LazyFrame(pq.read_table(self.folder.results, columns=[task, f"{task}_probability"]))
+            task: pl.LazyFrame(pq.read_table(self.folder.results, columns=[task, f"{task}_probability", "row"]))
+            .join(withheld, on="row", how="anti", maintain_order="left")
             .select(label=pl.nth(0), probability=pl.nth(1))
             .drop_nulls()
             .group_by("label")

@@ -33,7 +33,9 @@ _THOUGHT = ("reasoning", "reasoning_tokens")
 
 _TYPES = {field.name: field.type for field in _ENTRY} | _OPENING | _CLOSING
 
-LEDGER_SCHEMA = pa.schema({name: _TYPES[name] for name in (*_OPENING, *_REQUEST, *_CLOSING, *_MATCH, *_THOUGHT)})
+LEDGER_SCHEMA = pa.schema(
+    {name: _TYPES[name] for name in (*_OPENING, *_REQUEST, *_CLOSING, *_MATCH, *_THOUGHT, "is_sensitive")}
+)
 
 
 def results_schema(kept: Mapping[str, pa.DataType], tasks: Mapping[str, Mapping[str, pa.DataType]]) -> pa.Schema:

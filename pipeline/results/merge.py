@@ -2,7 +2,7 @@
 
 import heapq
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby, islice
 from operator import attrgetter
@@ -11,10 +11,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.openai.responses import batch_files
 from prefixflow.pipeline.progress import counting
-from prefixflow.pipeline.records import WAITING, Entry
+from prefixflow.pipeline.records import WAITING, WITHHELD, Entry
 from prefixflow.pipeline.results.amortize import Numbers, amortize
 from prefixflow.pipeline.results.columns import CACHE_LEVELS, LEDGER_SCHEMA, TOKEN_COLUMNS
 from prefixflow.pipeline.results.failures import Failures
@@ -40,7 +41,7 @@ class Merge:
 
     def __init__(self, workload: Workload, run_id: str, attempt: str) -> None:
         self._workload, self._run_id, self._attempt = workload, run_id, attempt
-        self.rows = self.resumed_rows = 0
+        self.rows = self.resumed_rows = self.sensitive_rows = 0
         self.tokens: dict[str, float] = dict.fromkeys(TOKEN_COLUMNS, 0)
         self.failures = Failures()
         self.quality = {
@@ -59,6 +60,8 @@ class Merge:
             for batch in folder.input_batches():
                 rows = list(islice(by_row, len(batch)))
                 self._check_passages(batch, rows)
+                if self._workload.privacy.has_sensitive:
+                    self._mark_sensitive(batch, rows)
                 self._judge(batch, rows)
                 add_lines(batch, rows)
                 kept = as_kept(batch, self._workload.kept, self._workload.results_schema)
@@ -80,6 +83,17 @@ class Merge:
                     if (answer := _answer(members.get((task.name, task.item), []))) and not task.upholds(row, answer):
                         answer.stage = "unsupported"
 
+    def _mark_sensitive(self, batch: pa.RecordBatch, rows: list[list[Entry]]) -> None:
+        """A pattern in an answer, or in any cell that a summary or a report could show, marks the whole row."""
+        workload, privacy = self._workload, self._workload.privacy
+        others = [column for column in workload.columns if column not in workload.prompt_columns]
+        for row, entries in zip(read_rows([batch], workload.columns), rows, strict=True):
+            cells = [row.cells[column] for column in others]
+            if any(map(privacy.withholds, entries)) or privacy.is_sensitive(row) or privacy.matches(cells):
+                self.sensitive_rows += 1
+                for entry in entries:
+                    entry.is_sensitive = True
+
     def _judge(self, batch: pa.RecordBatch, rows: list[list[Entry]]) -> None:
         if not (judged := [(task, task.expected) for task in self._workload.tasks if task.expected]):
             return
@@ -93,7 +107,14 @@ class Merge:
                     if own := members.get((task.name, task.item)):
                         answer, expected = _answer(own), expected_of(row[column], task.item)
                         text, is_example = answer.text if answer else None, task.is_example(row, self._workload.chat)
-                        self.quality[task.name].add(task.decoding(row), text, expected, is_example)
+                        decoding = task.decoding(row)
+                        name = self._withholding(decoding) if own[0].is_sensitive else str
+                        self.quality[task.name].add(decoding, text, expected, is_example, name)
+
+    def _withholding(self, decoding: Decoding) -> Callable[[str], str]:
+        """A job's labels and fields are its own text. A request table's are the row's."""
+        names = decoding.labels or (decoding.json_schema or {}).get("properties", ())
+        return lambda name: name if self._workload.job.tasks and name in names else WITHHELD
 
     def _result(self, entries: list[Entry]) -> dict[str, Any]:
         result: dict[str, Any] = {"run_id": self._run_id, "row": self.rows, "status": "ok"}

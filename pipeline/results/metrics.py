@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from prefixflow.pipeline.answers.decoding import Decoding
@@ -18,9 +18,12 @@ _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _OF_A_NUMBER = re.compile(r"((?<=\d)[-.,/:](?=\d)|(?<=\de)-(?=\d)|(?<![\w.-])-(?=[$€£]?\.?\d)|(?<![\w.])\.(?=\d))")
 _SIGNS = str.maketrans("\u2212\u2013\u2044", "--/")
 
+_Name = Callable[[str], str]
+"""Gives what the summary and the log call a row's label, field or expected value."""
+
 
 class _Metric(Protocol):
-    def add(self, answer: str | None, expected: Any) -> None: ...
+    def add(self, answer: str | None, expected: Any, name: _Name) -> None: ...
 
     def result(self, rows: int) -> dict[str, Any]: ...
 
@@ -39,17 +42,22 @@ class Quality:
         """Rows that expect what the task cannot answer. They count as wrong."""
         self.unreachable_example = ""
 
-    def add(self, decoding: Decoding, answer: str | None, cell: Any, is_example: bool = False) -> None:
+    def add(
+        self, decoding: Decoding, answer: str | None, cell: Any, is_example: bool = False, name: _Name = str
+    ) -> None:
         if (found := read_expected(cell, decoding, self._classes)) is None:
             return
         if is_example:
             self.example_rows += 1
             return
         kind, expected, is_reachable = found
-        self._note(sorted(expected) if isinstance(expected, set) else expected, is_reachable)
+        if not is_reachable:
+            self.unreachable_rows += 1
+            shown = to_json(sorted(expected) if isinstance(expected, set) else expected)[:80]
+            self.unreachable_example = self.unreachable_example or name(shown)
         if kind not in self._metrics:
             self._metrics[kind] = _KINDS[kind]()
-        self._metrics[kind].add(answer, expected)
+        self._metrics[kind].add(answer, expected, name)
         self._rows[kind] += 1
 
     def result(self) -> dict[str, Any]:
@@ -58,18 +66,13 @@ class Quality:
         left_out = {"example_rows": self.example_rows} if self.example_rows else {}
         return results if len(results) > 1 else next(iter(results.values()), {"rows": 0}) | left_out
 
-    def _note(self, expected: Any, is_reachable: bool) -> None:
-        if not is_reachable:
-            self.unreachable_rows += 1
-            self.unreachable_example = self.unreachable_example or to_json(expected)[:80]
-
 
 class _LabelLists:
     def __init__(self) -> None:
         self._exact = 0
         self._hits, self._mentions = Counter[str](), Counter[str]()
 
-    def add(self, answer: str | None, expected: Any) -> None:
+    def add(self, answer: str | None, expected: Any, name: _Name) -> None:
         self._count(None if answer is None else set(json.loads(answer)), expected)
 
     def result(self, rows: int) -> dict[str, Any]:
@@ -88,10 +91,10 @@ class _Labels(_LabelLists):
         super().__init__()
         self._confusions: Counter[tuple[str, str | None]] = Counter()
 
-    def add(self, answer: str | None, expected: Any) -> None:
+    def add(self, answer: str | None, expected: Any, name: _Name) -> None:
         self._count(None if answer is None else {answer}, {expected})
         if answer != expected:
-            self._confusions[expected, answer] += 1
+            self._confusions[name(expected), answer and name(answer)] += 1
 
     def result(self, rows: int) -> dict[str, Any]:
         commonest = self._confusions.most_common(_CONFUSIONS)
@@ -107,13 +110,14 @@ class _Json:
         self._exact = 0
         self._right, self._seen = Counter[str](), Counter[str]()
 
-    def add(self, answer: str | None, expected: Any) -> None:
+    def add(self, answer: str | None, expected: Any, name: _Name) -> None:
         given, wanted = json.loads(answer or "null"), expected
         self._exact += answer is not None and without_nulls(given) == without_nulls(wanted)
         given, wanted = (value if isinstance(value, dict) else {} for value in (given, wanted))
         for key in given | wanted:
-            self._seen[key] += 1
-            self._right[key] += answer is not None and without_nulls(given.get(key)) == without_nulls(wanted.get(key))
+            is_right = answer is not None and without_nulls(given.get(key)) == without_nulls(wanted.get(key))
+            self._seen[name(key)] += 1
+            self._right[name(key)] += is_right
 
     def result(self, rows: int) -> dict[str, Any]:
         """Each field is judged over the rows whose schema, answer or expected value names it."""
@@ -126,7 +130,7 @@ class _Text:
     def __init__(self) -> None:
         self._exact = self._f1 = 0.0
 
-    def add(self, answer: str | None, expected: Any) -> None:
+    def add(self, answer: str | None, expected: Any, name: _Name) -> None:
         if answer is not None:
             given = _words(answer)
             choices = list(map(_words, expected))

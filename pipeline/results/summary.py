@@ -38,6 +38,7 @@ def summarize(
         "rows": merge.rows,
         "failed_rows": merge.failures.rows,
         "resumed_rows": merge.resumed_rows,
+        "sensitive_rows": merge.sensitive_rows,
         "errors": merge.failures.commonest(),
         **{column: round(total, 6) for column, total in merge.tokens.items()},
         "discarded_tokens": discarded,

@@ -21,6 +21,7 @@ from prefixflow.pipeline.store.fingerprint import Fingerprint
 LOCK, MANIFEST = ".lock", "run.json"
 NEXT = ".next"
 """The folder of a run that is to replace this one."""
+_GROUP_AND_OTHERS = 0o077
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -93,6 +94,16 @@ class RunFolder:
             raise JobError(f"another run is writing to {self.name}") from None
         except OSError as error:
             raise JobError(f"cannot write to {self.name}: {error.strerror}") from None
+
+    def make_private(self) -> None:
+        try:
+            if (mode := self.path.stat().st_mode) & _GROUP_AND_OTHERS:
+                self.path.chmod(mode & ~_GROUP_AND_OTHERS)
+        except OSError as error:
+            raise JobError(
+                f"the job has sensitive rows, but {self.name} cannot be closed to other users ({error.strerror}): "
+                "choose a folder of your own with --output"
+            ) from None
 
     def unlock(self) -> None:
         self._lock.release()

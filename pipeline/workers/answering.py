@@ -36,7 +36,7 @@ class Answering:
         self._saved: Counter[int] = Counter()
         """By shard, how many of the dispatcher's answers are stored."""
         self._save_at = time.monotonic() + SAVE_SECONDS
-        self._early_stop = EarlyStop(workload.options, planned.rows)
+        self._early_stop = EarlyStop(workload.options, workload.privacy, planned.rows)
         self._total = sum(shard.requests for shard in planned.shards)
         self._stored = self._total - sum(planned.shards[shard].requests for shard in self._pending)
         are_rows = len(workload.tasks) == 1 and planned.is_last and not planned.index

@@ -53,8 +53,18 @@ def test_a_sample_of_a_chain_does_not_give_the_first_rounds_reuse_as_the_jobs(ma
     assert "In the whole job's first round" in (tmp_path / "both/report.html").read_text()
 
 
-def test_a_second_comparison_runs_again(job, tmp_path):
-    first, second = (compare_job(job, tmp_path, limit=2, kv_memory="4MB") for _ in range(2))
+def test_a_comparison_stays_until_one_with_overwrite_is_finished(job, tmp_path):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    first = compare_job(job, tmp_path, limit=2, kv_memory="4MB")
+    with pytest.raises(JobError, match="holds a comparison: replace it with --overwrite"):
+        compare_job(job, tmp_path)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("prefixflow.pipeline.run.Run.answer", stop)
+        compare_job(job, tmp_path, overwrite=True, kv_memory="4MB")
+    assert json.loads((tmp_path / "compare.json").read_text()) == first and (tmp_path / "report.html").exists()
+    second = compare_job(job, tmp_path, limit=2, kv_memory="4MB", overwrite=True)
     assert first["on"]["run_id"] != second["on"]["run_id"]
 
 
