@@ -82,7 +82,7 @@ class TreeTop:
             while above and branch.first >= above[-1].first + above[-1].requests:
                 above.pop()
             place = {"depth": len(above), "first_request": branch.first, "requests": branch.requests}
-            text = decode(tokens) + WITHHELD * is_cut
+            text = decode(tokens) + WITHHELD if is_cut else decode(tokens)
             nodes.append(place | {"start": branch.start, "tokens": branch.end - branch.start, "text": text})
             above.append(branch)
         return nodes

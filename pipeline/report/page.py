@@ -85,6 +85,8 @@ def write_report(
     run, machine = runs[-1], {}
     comparison = comparison or run.comparison
     out = RunFolder(target) if target else run.folder
+    if out.report.is_file() and b"prefixflow report</title>" not in out.report.read_bytes():
+        raise JobError(f"{out.report} is not a report of prefixflow: move it, or choose another folder with --output")
     if hourly := pricing.hourly_price:
         machine["usd_on"] = run.machine_usd
         if comparison:

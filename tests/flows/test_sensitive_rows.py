@@ -44,7 +44,7 @@ def request_table(word, is_sensitive):
 
 
 def text_of(file):
-    return pl.read_parquet(file).write_json().encode() if file.suffix == ".parquet" else file.read_bytes()
+    return repr(pl.read_parquet(file).rows()).encode() if file.suffix == ".parquet" else file.read_bytes()
 
 
 @pytest.mark.parametrize("make_rows", [rows, request_table])

@@ -103,7 +103,7 @@ def _distinct_subjects(workload: Workload, settings: SemanticSettings) -> list[S
         record
         for batch in plan_batches(workload, drafts.values())
         for record in batch
-        if isinstance(record, Planned) and not workload.privacy.is_sensitive(drafts[record.order].row)
+        if isinstance(record, Planned) and not record.is_sensitive
     )
     distinct: dict[object, Subject] = {}
     for subject in subjects_of(workload, workload.model, settings.embedder, requests, drafts):

@@ -4,7 +4,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from prefixflow.pipeline import Job, JobError, compare_job
+from prefixflow.pipeline import Job, JobError, compare_job, report_runs
 from prefixflow.pipeline.compare import _same_answers
 from prefixflow.pipeline.results.result import RunResult
 
@@ -66,6 +66,12 @@ def test_a_comparison_stays_until_one_with_overwrite_is_finished(job, tmp_path):
     assert json.loads((tmp_path / "compare.json").read_text()) == first and (tmp_path / "report.html").exists()
     second = compare_job(job, tmp_path, limit=2, kv_memory="4MB", overwrite=True)
     assert first["on"]["run_id"] != second["on"]["run_id"]
+
+
+def test_a_report_replaces_no_page_but_its_own(comparison, tmp_path):
+    (tmp_path / "report.html").write_text("<title>Mine</title>")
+    with pytest.raises(JobError, match="is not a report of prefixflow"):
+        report_runs(comparison["folder"], tmp_path)
 
 
 def test_mistakes_are_refused_before_any_weights_load(job, tmp_path, meter):
