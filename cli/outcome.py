@@ -75,11 +75,12 @@ def _print_quality(task: str, metrics: Mapping[str, Any]) -> None:
 
 def _print_savings(summary: Mapping[str, Any]) -> None:
     prompt, computed, seconds = summary["prompt_tokens"], summary["computed_tokens"], summary["seconds"]
-    skipped = summary["skipped_tokens"]
+    skipped, cut = summary["skipped_tokens"], summary.get("cut_answers")
     print_figures(
         "Summary",
         [
             ("rows", f"{summary['rows']:,}", f"{summary['failed_rows']:,} failed"),
+            *([("answers cut short", f"{cut:,}", "by max_tokens")] if cut else []),
             ("prompt tokens", f"{prompt:,}", ""),
             ("  computed", f"{computed:,}", share(computed, prompt)),
             ("  saved", f"{prompt - computed:,}", share(prompt - computed, prompt)),

@@ -15,7 +15,8 @@ def print_prices(prices: Iterable[Mapping[str, Any]]) -> None:
         counts = "counted exactly" if price["input_tokens"] == "exact" else "estimated"
         outputs = "measured"
         if price["output_tokens"] == "assumed":
-            outputs = f"assumed to fill max_tokens; output is {money(price['usd_answers'])} at the plain rate"
+            usd = money(price["usd_answers"])
+            outputs = f"assumed to fill max_tokens or a usual size; output is {usd} at the plain rate"
         notes = [f"Prompt tokens are {counts}; answers are {outputs}."]
         notes += [f"Cache rules: {price['rules_in_use']} ({price['rules']})."] if price["rules_in_use"] else []
         notes += price["notes"]

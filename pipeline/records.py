@@ -44,6 +44,8 @@ class Planned(Origin):
     """A `Decoding` as JSON. What differs from row to row is kept out of it, so that Parquet stores it once."""
     max_tokens: int
     """The most that it may write, any thought included."""
+    typical_tokens: int = 0
+    """If the user gave no limit: about how many it will write, at most."""
     seed: int
     prompt: bytes
     """Token ids as big-endian 32-bit integers, so that bytes sort in the order of the prefix tree."""
@@ -59,6 +61,16 @@ class Planned(Origin):
     @property
     def fence(self) -> Fence | None:
         return None if self.tenant is None else Fence(self.fixed_tokens, self.tenant)
+
+    @property
+    def must_end(self) -> bool:
+        """Only the user's own limit may cut an answer short."""
+        return self.typical_tokens > 0
+
+    @property
+    def estimated_tokens(self) -> int:
+        """What it is taken to write, until that is measured."""
+        return self.typical_tokens or self.max_tokens
 
     def tokens(self) -> Tokens:
         return np.frombuffer(self.prompt, ">i4").astype(np.int32)

@@ -76,6 +76,8 @@ class Workload:
         self.needed = {reference.task for task in self.tasks for reference in task.references.values()}
         """The tasks whose answers others read."""
         self._looped = {task.name for task in self.tasks if task.item is not None}
+        templated = [task for task in self.tasks if isinstance(task, TemplatedTask)]
+        self._validators = {(task.name, task.item): task.validator for task in templated if task.validator}
 
         self.kept = {job.id: self.table.require(job.id, "id")} if job.id else {}
         """The input columns in the results, by their names there."""
@@ -164,6 +166,12 @@ class Workload:
         for entry in entries:
             groups.setdefault((entry.task, entry.item if entry.task in self._looped else None), []).append(entry)
         return groups
+
+    def validated(self, entries: list[Entry]) -> list[Entry]:
+        """Stored entries as the pydantic classes of their tasks leave them."""
+        if not self._validators:
+            return entries
+        return [own(e) if (own := self._validators.get((e.task, e.item))) else e for e in entries]
 
     def rows(self) -> Iterator[Row]:
         return read_rows(self.batches(), self.prompt_columns)

@@ -4,7 +4,7 @@ A decoder is a generator. It yields the tokens to feed and what to read from the
 returns its answer. It never touches a tensor, so the reads of all requests are served in one batch on the device.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self
 
@@ -34,6 +34,11 @@ class Matcher(Masking, Protocol):
         """The tokens that must come next."""
 
     def accept(self, tokens: Sequence[int]) -> None: ...
+
+    def withheld(self) -> Collection[int]:
+        """Tokens that the next mask leaves out, since they must not win merely because others are forbidden."""
+
+    def allows(self, token: int) -> bool: ...
 
     def is_finished(self) -> bool:
         """Whether only an end token can follow. Raises `RequestError` once anything has failed, its mask included."""

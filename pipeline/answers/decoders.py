@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
+from itertools import pairwise
 
 from prefixflow.engine import Completion
 from prefixflow.engine.decoding.constrained import ConstrainedDecoder
@@ -15,7 +16,7 @@ from prefixflow.engine.decoding.settings import Sampling
 from prefixflow.engine.decoding.text import TextDecoder
 from prefixflow.engine.decoding.thinking import ThinkingDecoder
 from prefixflow.engine.errors import RequestError
-from prefixflow.pipeline.answers.decoding import Decoding, load_decoding
+from prefixflow.pipeline.answers.decoding import LONGEST_ANSWER, Decoding, load_decoding
 from prefixflow.pipeline.answers.grammar import Grammars
 from prefixflow.pipeline.answers.schema import Schema
 from prefixflow.pipeline.errors import JobError
@@ -23,6 +24,7 @@ from prefixflow.pipeline.prompts.template import to_json
 from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+_SPACING = re.compile(rf"({_JSON_STRING.pattern})|([,:])|\s+")
 _LEAST_LOGPROB = -9999.0
 """JSON has no minus infinity."""
 
@@ -59,14 +61,14 @@ class Decoders:
             find_closing=partial(self._find_closing, thought.mark),
         )
 
-    def outcome(self, stored: str, completion: Completion) -> Outcome:
+    def outcome(self, stored: str, completion: Completion, must_end: bool = False) -> Outcome:
         if completion.error:
             return Outcome(error=completion.error)
         if not (thought := load_decoding(stored).thought):
-            return self._answer_outcome(stored, completion)
+            return self._answer_outcome(stored, completion, must_end)
         # A mark that is a control token is not decoded.
         reasoning = self._text(completion.thought).rstrip().removesuffix(thought.mark).strip()
-        return replace(self._answer_outcome(self._without_thought(stored), completion), reasoning=reasoning)
+        return replace(self._answer_outcome(self._without_thought(stored), completion, must_end), reasoning=reasoning)
 
     def _answer_decoder(self, stored: str, max_tokens: int, seed: int) -> Decoder:
         decoder = self._decoder(stored)
@@ -74,7 +76,7 @@ class Decoders:
             return replace(decoder, sampling=replace(decoder.sampling, max_tokens=max_tokens, seed=seed))
         return decoder
 
-    def _answer_outcome(self, stored: str, completion: Completion) -> Outcome:
+    def _answer_outcome(self, stored: str, completion: Completion, must_end: bool) -> Outcome:
         decoding = load_decoding(stored)
         if decoding.labels:
             return _label_outcome(decoding.labels, completion.label_logprobs, decoding.scores)
@@ -83,18 +85,16 @@ class Decoders:
         if decoding.json_schema is None:
             text = text[: min((text.find(stop) for stop in decoding.stop or () if stop in text), default=None)]
         rankings = None if decoding.logprobs is None else self._rankings(completion, spell, text, text != whole)
+        if completion.finish_reason == "length" and (must_end or decoding.json_schema is not None):
+            return Outcome(text, error=_cut_off(decoding, len(completion.tokens)))
         if decoding.json_schema is None:
             return Outcome(text, scores=rankings)
-        if completion.finish_reason == "length":
-            cause = (
-                f"the JSON was cut off after {len(completion.tokens):,} tokens: raise max_tokens, or bound the schema"
-            )
-            return Outcome(text, error=RequestError("json_cut_off", cause))
         if decoding.is_label_list:
             return Outcome(to_json([json.loads(label) for label in dict.fromkeys(_JSON_STRING.findall(text))]))
         fault = self._schema(stored).fault(text)
         error = RequestError("invalid_answer", f"the answer {fault}") if fault else None
-        return Outcome(text, scores=rankings, error=error)
+        # Log-probabilities belong to the tokens as they were written.
+        return Outcome(text if rankings else _respaced(text), scores=rankings, error=error)
 
     def _rankings(self, completion: Completion, spell: Callable[[Sequence[int]], str], text: str, is_cut: bool) -> str:
         """For each token that made `text`, pairs of bytes in hexadecimal and a log-probability."""
@@ -123,9 +123,10 @@ class Decoders:
             return TextDecoder(
                 sampling, self._end_tokens, partial(self._has_stop, decoding.stop) if decoding.stop else None
             )
-        should_stop = self._repeats_label if decoding.is_label_list else None
-        new_matcher = self._grammars.compile(decoding.json_schema)
-        return ConstrainedDecoder(sampling, self._end_tokens, should_stop, new_matcher=new_matcher)
+        schema, should_stop = dict(decoding.json_schema), None
+        if decoding.is_label_list:  # A repeat is dropped from the answer, so it must not count towards its length.
+            should_stop = partial(self._has_no_more_labels, schema.pop("maxItems"))
+        return ConstrainedDecoder(sampling, self._end_tokens, should_stop, new_matcher=self._grammars.compile(schema))
 
     def _text(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode([token for token in tokens if token not in self._end_tokens])
@@ -147,10 +148,24 @@ class Decoders:
         before = self._tokenizer.decode(thought[-len(mark) - 1 : -1], control_tokens=True)
         return 1 + max(written for written in range(len(mark)) if before.endswith(mark[:written]))
 
-    def _repeats_label(self, tokens: Sequence[int]) -> bool:
-        """A grammar cannot forbid a repeat, and a model that repeats a label has no more to give."""
+    def _has_no_more_labels(self, count: int, tokens: Sequence[int]) -> bool:
+        """Whether the list has every label, or goes round in a circle. After a single repeat, a new one may come."""
         labels = _JSON_STRING.findall(self._text(tokens))
-        return len(set(labels)) < len(labels)
+        return len(set(labels)) == count or len(set(pairwise(labels))) < len(labels) - 1
+
+
+def _cut_off(decoding: Decoding, tokens: int) -> RequestError:
+    if decoding.json_schema is not None:
+        cause = f"the JSON was cut off after {tokens:,} tokens: raise max_tokens, or bound the schema"
+        return RequestError("json_cut_off", cause)
+    limit = "the default limit" if tokens == LONGEST_ANSWER else "all that the window leaves"
+    cause = f"the answer had not ended after {tokens:,} tokens, which is {limit}"
+    return RequestError("answer_cut_off", f"{cause}. Set max_tokens, to give it more room or to accept it cut short.")
+
+
+def _respaced(text: str) -> str:
+    """JSON on one line, with a space after each comma and colon. Its values keep their spelling."""
+    return _SPACING.sub(lambda found: found[1] or (f"{found[2]} " if found[2] else ""), text)
 
 
 def _sampling(decoding: Decoding) -> Sampling:

@@ -2,15 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from prefixflow.pipeline.answers.schema import typical_tokens
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.job.sampling import SamplingSettings
 from prefixflow.pipeline.validation import Settings
 
-_TEXT_TOKENS = 256
+LONGEST_ANSWER = 4096
+"""Where the user gives no limit."""
+_TYPICAL_TEXT = 256
 _PER_REQUEST = {"max_tokens", "seed"}
+
+
+class Limits(NamedTuple):
+    """As `Planned` has them."""
+
+    max_tokens: int
+    typical_tokens: int
 
 
 class Thought(Settings):
@@ -75,8 +84,15 @@ class Decoding(SamplingSettings):
         return self.changed(continues=True)
 
     @cached_property
-    def default_max_tokens(self) -> int:
-        return _TEXT_TOKENS if self.json_schema is None else typical_tokens(self.json_schema)
+    def typical_tokens(self) -> int:
+        """What stands for a missing limit in plans and prices, and when a long text is fitted to the window."""
+        return _TYPICAL_TEXT if self.json_schema is None else min(typical_tokens(self.json_schema), LONGEST_ANSWER)
+
+    def limits(self, left: int) -> Limits:
+        """For a window that leaves so many tokens for the answer."""
+        if self.max_tokens:
+            return Limits(self.max_tokens, 0)
+        return Limits(min(LONGEST_ANSWER, left), min(self.typical_tokens, left))
 
 
 @lru_cache(maxsize=1024)

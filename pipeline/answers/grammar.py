@@ -1,9 +1,13 @@
-"""A JSON Schema as an llguidance grammar."""
+"""A JSON Schema as an llguidance grammar, which leaves every choice to the model.
+
+A model shows its choice a token early: `"` before a line break closes a list, and `":"` rules out a null. So it may lay
+its JSON out in any usual way. Tokens are forced by a second grammar, with fixed spacing, while the answer keeps to it.
+"""
 
 import copy
 import json
 from collections.abc import Callable, Collection, Sequence
-from itertools import count
+from itertools import count, takewhile
 from typing import Any, Self
 
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -11,17 +15,21 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
 from prefixflow.engine.decoding.decoder import Masks, Matcher
 from prefixflow.engine.errors import RequestError
+from prefixflow.pipeline.answers.empty_values import TAIL_BYTES, Emptying, EmptyValues
 from prefixflow.pipeline.answers.schema import JsonSchema, Schema, subschemas
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
 
 _COMBINERS = {"allOf", "anyOf", "oneOf", "$ref"}
+_FIXED_SPACINGS = ({"item_separator": ", ", "key_separator": ": "}, {"item_separator": ",", "key_separator": ":"})
+_ANY_SPACING = {"item_separator": ", ?", "key_separator": ": ?", "whitespace_pattern": r"\n[ \t]{0,40}"}
+"""One line break at a time, so that no model can stall on whitespace."""
 
 
 def check_schema(schema: Any) -> None:
     """Raises `ValueError`, naming the keyword, unless decoding can enforce all of it."""
     Schema(schema)
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(_grammar(schema))
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(_grammar(schema, _FIXED_SPACINGS[0]))
     if is_error or messages:
         raise ValueError(f"this cannot be enforced while decoding: {' '.join(messages[0].split())}")
 
@@ -31,38 +39,58 @@ class Grammars:
         """Raises `JobError` if the bytes of the tokenizer's tokens cannot be known."""
         self._source, self._threads = tokenizer, LLExecutor()
         try:
-            self._tokenizer = LLTokenizer(_definition(tokenizer), eos_token=sorted(end_tokens) or None)
+            self.tokenizer = LLTokenizer(_definition(tokenizer), eos_token=sorted(end_tokens) or None)
         except ValueError as error:
             raise JobError(
                 f"'schema', 'multiple' and 'logprobs' cannot be used with this model's tokenizer: {error}"
             ) from None
+        self.empty_values = EmptyValues(self.tokenizer)
 
     def spelling(self, token: int) -> bytes:
         """A token's bytes, which may be a part of a character."""
-        if token >= self._tokenizer.vocab_size or self._tokenizer.is_special_token(token):
+        if token >= self.tokenizer.vocab_size or self.tokenizer.is_special_token(token):
             return self._source.decode([token], control_tokens=True).encode()
-        return self._tokenizer.decode_bytes([token])
+        return self.tokenizer.decode_bytes([token])
 
     def compile(self, schema: JsonSchema) -> Callable[[], Matcher]:
         """Compiles once. Each matcher is a copy, and shares what the others have worked out."""
-        start = LLMatcher(self._tokenizer, _grammar(schema), log_level=0)
-        return lambda: SchemaMatcher(start.deep_copy(), self)
+        grammars = [_free_grammar(schema), *(_grammar(schema, spacing) for spacing in _FIXED_SPACINGS)]
+        free, *fixed = (LLMatcher(self.tokenizer, grammar, log_level=0) for grammar in grammars)
+        return lambda: SchemaMatcher(free.deep_copy(), [each.deep_copy() for each in fixed], self)
 
     def masks(self, matchers: Sequence[LLMatcher]) -> Masks:
-        masks = allocate_token_bitmask(len(matchers), self._tokenizer.vocab_size)
+        masks = allocate_token_bitmask(len(matchers), self.tokenizer.vocab_size)
         fill_next_token_bitmask_par(self._threads, list(zip(matchers, count())), masks)
         return masks
 
 
 class SchemaMatcher:
-    def __init__(self, matcher: LLMatcher, grammars: Grammars) -> None:
+    def __init__(self, matcher: LLMatcher, fixed: list[LLMatcher], grammars: Grammars) -> None:
         self._matcher, self._grammars = matcher, grammars
+        self._fixed = fixed
+        """Those with a fixed spacing that the answer has kept to so far."""
+        self._tail = b""
+        self._emptying: Emptying | None = None
 
     def forced(self) -> Sequence[int]:
-        return self._matcher.compute_ff_tokens()
+        if self._tail.endswith((b"{", b"[")):  # A model that picks a bare bracket may be about to break the line.
+            return ()
+        if len(self._fixed) < 2:
+            return (self._fixed[0] if self._fixed else self._matcher).compute_ff_tokens()
+        pairs = zip(*(each.compute_ff_tokens() for each in self._fixed), strict=False)
+        return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
     def accept(self, tokens: Sequence[int]) -> None:
-        self._matcher.consume_tokens(list(tokens))
+        self._matcher.consume_tokens(tokens := list(tokens))
+        self._fixed = [each for each in self._fixed if each.try_consume_tokens(tokens) == len(tokens)]
+        self._tail = (self._tail + self._grammars.tokenizer.decode_bytes(tokens))[-TAIL_BYTES:]
+
+    def withheld(self) -> Collection[int]:
+        self._emptying = self._grammars.empty_values.after(self._tail, self._matcher) if self._tail else None
+        return self._emptying.tokens if self._emptying else ()
+
+    def allows(self, token: int) -> bool:
+        return bool(self._matcher.validate_tokens([token]))
 
     def is_finished(self) -> bool:
         if not self._matcher.is_stopped():
@@ -73,7 +101,11 @@ class SchemaMatcher:
         return True
 
     def masks(self, matchers: Sequence[Self]) -> Masks:
-        return self._grammars.masks([each._matcher for each in matchers])
+        masks = self._grammars.masks([each._matcher for each in matchers])
+        for row, each in enumerate(matchers):
+            if each._emptying and (left := masks[row] & each._emptying.others).any():
+                masks[row] = left
+        return masks
 
 
 def _definition(tokenizer: ModelTokenizer) -> str:
@@ -94,13 +126,17 @@ def _definition(tokenizer: ModelTokenizer) -> str:
     return json.dumps(definition)
 
 
-def _grammar(schema: JsonSchema) -> str:
-    # With the spacing fixed to what models usually write, keys and punctuation are forced, and none can stall on
-    # whitespace. All three settings are needed for that.
-    return LLMatcher.grammar_from_json_schema(
-        _closed(schema),
-        overrides={"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False, "lenient": False},
-    )
+def _grammar(schema: JsonSchema, spacing: dict[str, str]) -> str:
+    return LLMatcher.grammar_from_json_schema(_spaced(schema, spacing))
+
+
+def _free_grammar(schema: JsonSchema) -> str:
+    """After a raw prompt, and under SentencePiece, an answer's first token begins with a space."""
+    return LLMatcher.grammar_from_lark(f'start: " "? value\nvalue: %json {json.dumps(_spaced(schema, _ANY_SPACING))}')
+
+
+def _spaced(schema: JsonSchema, spacing: dict[str, str]) -> JsonSchema:
+    return _closed(schema) | {"x-guidance": {"whitespace_flexible": False, **spacing}}
 
 
 def _closed(schema: JsonSchema) -> JsonSchema:

@@ -27,7 +27,7 @@ _KEYWORDS = {
 }
 
 _STRING_CHARACTERS, _NUMBER_TOKENS, _ANY_TOKENS, _ARRAY_ITEMS = 48, 24, 256, 12
-_LEAST_TOKENS, _MOST_TOKENS = 32, 4096
+_LEAST_TOKENS = 32
 
 
 class Schema:
@@ -50,6 +50,7 @@ class Schema:
             if not part.get("$ref", "#").startswith("#"):
                 raise ValueError(f"the $ref {part['$ref']} is outside the schema; copy it into $defs")
             _check_required(part)
+            _check_enum(part, kind)
         exact = jsonschema.validators.extend(kind, {"multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
         # An empty registry fetches nothing.
         self._validator = exact(schema, registry=referencing.Registry())
@@ -99,6 +100,13 @@ def _check_required(part: JsonSchema) -> None:
             raise ValueError(f"'required' names '{name}', which is not among the properties.{hint}")
 
 
+def _check_enum(part: JsonSchema, kind: Any) -> None:
+    """A member that its type rules out could never be the answer. A null there is an idiom of OpenAPI."""
+    for member in part.get("enum", ()) if "type" in part else ():
+        if member is not None and not any(kind.TYPE_CHECKER.is_type(member, name) for name in types_of(part)):
+            raise ValueError(f"the enum's member {member!r} is not of its type, {part['type']!r}; change one of them")
+
+
 def _multiple_of(_: object, step: float, value: object, __: object) -> Iterator[jsonschema.ValidationError]:
     """In decimal, as the numbers are written: in binary, 19.99 is no multiple of 0.01."""
     if isinstance(value, int | float) and not isinstance(value, bool) and Fraction(str(value)) % Fraction(str(step)):
@@ -133,8 +141,8 @@ def types_of(part: JsonSchema) -> list[str]:
 
 
 def typical_tokens(schema: JsonSchema) -> int:
-    """A `max_tokens` with room to spare for an ordinary answer. It is reserved, and costs time only if it is used."""
-    return max(_LEAST_TOKENS, min(_tokens(schema, schema, ()) + 1, _MOST_TOKENS))
+    """The length of an ordinary answer, with room to spare."""
+    return max(_LEAST_TOKENS, _tokens(schema, schema, ()) + 1)
 
 
 def _tokens(part: Any, root: JsonSchema, inside: tuple[str, ...]) -> int:

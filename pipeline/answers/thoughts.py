@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from prefixflow.pipeline.answers.decoding import Decoding, Thought, load_decoding
+from prefixflow.pipeline.answers.decoding import Decoding, Limits, Thought, load_decoding
 from prefixflow.pipeline.errors import JobError, RowError
 from prefixflow.pipeline.prompts.chat import ChatFormat
 from prefixflow.pipeline.prompts.thoughts import KNOWN_MARKS, ThoughtMarks
@@ -33,21 +33,19 @@ class ThoughtFitter:
         budget = min(DEFAULT_BUDGET, max(1, self._window // 4)) if decoding.thinking is True else decoding.thinking
         return budget + self._closed(decoding.stored).thought_tokens
 
-    def fit(self, decoding: Decoding, prompt_tokens: int) -> tuple[Decoding, int]:
-        """The decoding with its thought, and the most tokens of thought and answer together. Raises `RowError`."""
+    def fit(self, decoding: Decoding, prompt_tokens: int) -> tuple[Decoding, Limits]:
+        """The decoding with its thought, and the limits of thought and answer together. Raises `RowError`."""
         closed = self._closed(decoding.stored)
         asked = closed.max_tokens if decoding.labels else decoding.max_tokens
         left = self._window - prompt_tokens - closed.thought_tokens
-        if decoding.thinking is True:
-            answer = asked or min(decoding.default_max_tokens, left // 2)
-            budget = min(DEFAULT_BUDGET, left - answer)
-        else:
-            budget = decoding.thinking
-            answer = asked or min(decoding.default_max_tokens, left - budget)
+        budget: int = decoding.thinking
+        if budget is True:
+            budget = min(DEFAULT_BUDGET, left - (asked or min(decoding.typical_tokens, left // 2)))
+        answer, typical = Limits(asked, 0) if asked else decoding.limits(left - budget)
         if min(budget, answer) < 1 or budget + answer > left:
             raise RowError("too_long", self._too_long(decoding, prompt_tokens, asked))
         fitted = self._budgeted(closed.stored, budget)
-        return fitted, fitted.thought_tokens + answer
+        return fitted, Limits(fitted.thought_tokens + answer, typical and fitted.thought_tokens + typical)
 
     def _too_long(self, decoding: Decoding, prompt_tokens: int, asked: int | None) -> str:
         thought = "a thought" if decoding.thinking is True else f"thinking of {decoding.thinking:,}"

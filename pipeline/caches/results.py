@@ -37,7 +37,7 @@ class StoredAnswer(NamedTuple):
         """Whether the request would get the same answer under its own limit, in which a thought has no part."""
         limit = request.max_tokens - load_decoding(request.decoding).thought_tokens
         length = self.completion_tokens - self.reasoning_tokens
-        return length == limit or (length < limit and self.finish_reason != "length")
+        return length == limit and not request.must_end if self.finish_reason == "length" else length <= limit
 
     def entry_for(self, request: Planned, cache: str, similarity: float | None = None) -> Entry:
         tokens = len(request.prompt) // TOKEN_BYTES

@@ -63,7 +63,7 @@ class Window:
         thought = self.thoughts.reserved(decoding) if decoding.thinking else 0
         if decoding.labels:
             return thought + self._label_tokens(decoding.labels) + 1 + JOIN_TOKENS
-        return thought + (decoding.max_tokens or min(decoding.default_max_tokens, max(1, self.size // 4)))
+        return thought + (decoding.max_tokens or min(decoding.typical_tokens, max(1, self.size // 4)))
 
     def left(self, ask: Ask) -> int:
         """The tokens that a request leaves free. Negative if it does not fit."""

@@ -12,12 +12,15 @@ from pydantic import (
     PositiveInt,
     SerializerFunctionWrapHandler,
     TypeAdapter,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_serializer,
     model_validator,
 )
 
 from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.job.sampling import SamplingSettings
+from prefixflow.pipeline.job.schema_class import ClassSchema
 from prefixflow.pipeline.job.thinking import ThinkingSettings
 from prefixflow.pipeline.tables.table import to_arrow
 from prefixflow.pipeline.urls import Url
@@ -36,9 +39,10 @@ def _label_list(value: Any) -> Any:
     return path_as_text(value)
 
 
-def _schema_of(value: Any) -> Any:
-    is_class = isinstance(value, type) and issubclass(value, BaseModel)
-    return value.model_json_schema() if is_class else path_as_text(value)
+def _schema_of(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    if isinstance(value, type) and issubclass(value, BaseModel):
+        return ClassSchema(value)
+    return value if isinstance(value, ClassSchema) else validate(path_as_text(value))
 
 
 def _example_rows(value: Any) -> Any:
@@ -64,7 +68,9 @@ def _items(value: Any) -> Any:
 
 def stored_name(value: Any, serialize: SerializerFunctionWrapHandler) -> Any:
     """A run's summary and fingerprint hold the job, but not the credentials in its URLs."""
-    return str(Url.parse(value) or value) if isinstance(value, str) else serialize(value)
+    if isinstance(value, str):
+        return str(Url.parse(value) or value)
+    return serialize(value.stored() if isinstance(value, ClassSchema) else value)
 
 
 class Example(Settings):
@@ -89,7 +95,7 @@ class Task(SamplingSettings, ThinkingSettings, FittingSettings):
     """Score every label, not only find the best."""
     multiple: bool = False
     """Answer with a list of labels."""
-    json_schema: Annotated[dict[str, Any] | str | None, BeforeValidator(_schema_of)] = Field(None, alias="schema")
+    json_schema: Annotated[dict[str, Any] | str | None, WrapValidator(_schema_of)] = Field(None, alias="schema")
     """Makes it an extraction: a JSON Schema, a file with one, or a pydantic class."""
     expected: str | None = None
     """A column of right answers. The summary then has metrics."""

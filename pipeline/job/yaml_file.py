@@ -10,11 +10,11 @@ import yaml
 
 from prefixflow.pipeline import limits
 from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.job.yaml_schema import TAG, as_schema, prints_as_typed
 from prefixflow.pipeline.tables.untyped import Untyped
 
 logger = logging.getLogger(__name__)
 
-_TAG = "tag:yaml.org,2002:"
 _UNTYPED = "!untyped"
 _TEXT_KEYS = {
     *("prompt", "system", "stop", "user", "assistant", "labels", "map_prompt", "reduce_prompt", "when"),
@@ -22,7 +22,6 @@ _TEXT_KEYS = {
     *("model", "revision", "adapter", "input", "context", "encoding", "separator", "sheet", "columns"),
 }
 """Keys whose values are text even when they look like `1.10`, `007` or `true`."""
-_PLAIN_SPELLINGS = {"bool": r"(?i)true|false", "int": r"0|-?[1-9]\d*", "float": r"-?(0|[1-9]\d*)\.(0|\d*[1-9])"}
 _ODD_SPACE = "The line has a no-break space; retype it as an ordinary one."
 _SLIPS = {
     r"^[ -]*\w+: +\{[{%]": "A value that starts with {{ or {% needs quotes around it.",
@@ -65,6 +64,7 @@ def parse_yaml(source: str | bytes, name: str, place: Place) -> Any:
         if (node := loader.get_single_node()) is None:
             return None
         _Expansion(name).measure(node)
+        node = _with_schemas(node, place)
         _keep_text(node, place, set())
         return loader.construct_document(node)
     except RecursionError:
@@ -133,13 +133,27 @@ class _Expansion:
         return size
 
 
+def _with_schemas(node: yaml.Node, place: Place) -> yaml.Node:
+    match place:
+        case ("tasks", _, "schema") | ("tasks", _, "for_each", "schema") | ("tools", *_, "parameters"):
+            return as_schema(node)
+    if isinstance(node, yaml.SequenceNode):
+        node.value = [_with_schemas(item, place) for item in node.value]
+    elif isinstance(node, yaml.MappingNode):
+        node.value = [
+            (key, _with_schemas(held, place if key.tag == TAG + "merge" else (*place, str(key.value))))
+            for key, held in node.value
+        ]
+    return node
+
+
 def _keep_text(node: yaml.Node, place: Place, seen: set[int]) -> None:
     """Retag the scalars that YAML would turn into numbers, dates or booleans against the author's intent."""
     if id(node) in seen:
         return
     seen.add(id(node))
     if isinstance(node, yaml.ScalarNode):
-        kind = node.tag.removeprefix(_TAG)
+        kind = node.tag.removeprefix(TAG)
         is_word = kind == "bool" and node.value.lower() not in ("true", "false")
         if (
             (kind == "null" and _names_null(place))
@@ -148,7 +162,7 @@ def _keep_text(node: yaml.Node, place: Place, seen: set[int]) -> None:
             or (kind in ("int", "float") and ":" in node.value)
             or (kind in ("bool", "int", "float") and _holds_text(place))
         ):
-            node.tag = _TAG + "str"
+            node.tag = TAG + "str"
         elif kind == "int" and re.fullmatch(r"0\d+", node.value):
             node.value = str(int(node.value))  # Not octal.
         _warn_of_comment(node, place)
@@ -160,7 +174,7 @@ def _keep_text(node: yaml.Node, place: Place, seen: set[int]) -> None:
     else:
         lines: dict[str, int] = {}
         for key, value in node.value:
-            is_name = isinstance(key, yaml.ScalarNode) and key.tag != _TAG + "merge"
+            is_name = isinstance(key, yaml.ScalarNode) and key.tag != TAG + "merge"
             if is_name:
                 line = key.start_mark.line + 1
                 at = f"{key.start_mark.name}, line {line}"
@@ -169,7 +183,7 @@ def _keep_text(node: yaml.Node, place: Place, seen: set[int]) -> None:
                 if key.value.startswith("\xa0") and not key.style:
                     raise JobError(f"{at}: {_ODD_SPACE}")
                 lines[key.value] = line
-                key.tag = _TAG + "str"
+                key.tag = TAG + "str"
             _keep_text(value, (*place, key.value) if is_name else place, seen)
 
 
@@ -179,18 +193,12 @@ def _keep_spelling(items: list[yaml.Node]) -> None:
     for item in items:
         cells = [(str(k.value), v) for k, v in item.value] if isinstance(item, yaml.MappingNode) else [(None, item)]
         for key, cell in cells:
-            if isinstance(cell, yaml.ScalarNode) and cell.tag != _TAG + "null" and key not in ("labels", "schema"):
+            if isinstance(cell, yaml.ScalarNode) and cell.tag != TAG + "null" and key not in ("labels", "schema"):
                 columns.setdefault(key, []).append(cell)
     for column in columns.values():
-        if not all(map(_prints_as_typed, column)):
+        if not all(map(prints_as_typed, column)):
             for cell in column:
-                cell.tag = _UNTYPED if cell.tag.removeprefix(_TAG) in ("bool", "int", "float") else cell.tag
-
-
-def _prints_as_typed(node: yaml.ScalarNode) -> bool:
-    """Whether it is a number or a boolean, and loses nothing by being one."""
-    pattern = _PLAIN_SPELLINGS.get(node.tag.removeprefix(_TAG))
-    return bool(pattern and re.fullmatch(pattern, node.value))
+                cell.tag = _UNTYPED if cell.tag.removeprefix(TAG) in ("bool", "int", "float") else cell.tag
 
 
 def _warn_of_comment(node: yaml.ScalarNode, place: Place) -> None:
@@ -215,10 +223,5 @@ def _holds_text(place: Place) -> bool:
 
 
 def _names_null(place: Place) -> bool:
-    """A schema's `type: null` is the word. An empty `labels:` or `schema:` must be refused, not taken for absent."""
-    match place:
-        case ("tasks", _, "labels" | "schema" | "when") | ("tasks", _, "schema", *_, "type"):
-            return True
-        case ("tasks", _, "for_each", "schema", *_, "type"):
-            return True
-    return False
+    """An empty `labels:` or `schema:` must be refused, not taken for absent."""
+    return len(place) == 3 and place[0] == "tasks" and place[2] in ("labels", "schema", "when")

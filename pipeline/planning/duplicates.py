@@ -20,7 +20,8 @@ class Duplicates:
         """In input order. One without a key is nobody's duplicate."""
         for request in requests:
             if request.key:
-                self._identities += request.key + request.max_tokens.to_bytes(_LIMIT_BYTES)
+                limit = -request.max_tokens if request.must_end else request.max_tokens
+                self._identities += request.key + limit.to_bytes(_LIMIT_BYTES, signed=True)
                 self._orders.append(request.order)
 
     def leaders(self, requests: int) -> Indices:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from prefixflow.engine.tree import Tokens, common_length, tree_order
-from prefixflow.pipeline.answers.decoding import Decoding
+from prefixflow.pipeline.answers.decoding import Decoding, Limits
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.job.sampling import hashed_seed
 from prefixflow.pipeline.planning.drafts import Draft
@@ -61,7 +61,7 @@ def fixed_openings(workload: Workload) -> dict[RowTask, Tokens]:
 
 def _counted(workload: Workload, draft: Draft, ask: Ask) -> Draft:
     try:
-        _answer_room(ask.decoding, workload.chat.tokenizer.count(ask.text), workload.window.size)
+        _limits(ask.decoding, workload.chat.tokenizer.count(ask.text), workload.window.size)
     except RowError as error:
         return draft._replace(ask=error)
     return draft
@@ -79,18 +79,20 @@ def _plan(workload: Workload, drafts: list[Draft], seeds: "_Seeds") -> list[Plan
             if isinstance(ask, RowError):
                 raise ask
             prompt, decoding = _started(next(prompts), workload) if ask.is_raw else next(prompts), ask.decoding
-            max_tokens = None
+            limits = None
             if decoding.thinking:
-                decoding, max_tokens = workload.window.thoughts.fit(decoding, len(prompt))
+                decoding, limits = workload.window.thoughts.fit(decoding, len(prompt))
             elif decoding.labels:
                 prompt, decoding = workload.label_fitter.fit(ask.text, prompt, decoding)
             elif (ask.is_raw or workload.chat.raw) and decoding.json_schema is None:
                 decoding = decoding.continuing
+            max_tokens, typical_tokens = limits or _limits(decoding, len(prompt), workload.window.size)
             records.append(
                 Planned(
                     **origin.origin(),
                     decoding=decoding.stored,
-                    max_tokens=max_tokens or _answer_room(decoding, len(prompt), workload.window.size),
+                    max_tokens=max_tokens,
+                    typical_tokens=typical_tokens,
                     seed=seeds.of(task, row, ask),
                     prompt=tree_order(prompt),
                     fixed_tokens=common_length(prompt, fixed[task]) if fixed else 0,
@@ -104,7 +106,7 @@ def _plan(workload: Workload, drafts: list[Draft], seeds: "_Seeds") -> list[Plan
     return records
 
 
-def _answer_room(decoding: Decoding, prompt_tokens: int, window: int) -> int:
+def _limits(decoding: Decoding, prompt_tokens: int, window: int) -> Limits:
     if prompt_tokens == 0:
         raise RowError("empty_prompt", "the prompt is empty")
     asked = decoding.max_tokens
@@ -115,7 +117,7 @@ def _answer_room(decoding: Decoding, prompt_tokens: int, window: int) -> int:
             f"the prompt has {prompt_tokens:,} tokens; with {answer} that exceeds the window of {window:,}. "
             + (_WAYS_TO_FIT if decoding.labels or 2 * prompt_tokens > window else _LOWER_THE_LIMIT),
         )
-    return asked or min(decoding.default_max_tokens, window - prompt_tokens)
+    return decoding.limits(window - prompt_tokens)
 
 
 class _Seeds:

@@ -61,10 +61,13 @@ class RowState:
                 self._answers[task.name][task.item] = None
 
     def _has_ended(self, task: RowTask, entries: list[Entry]) -> bool:
+        is_upheld = entries[0].stage == "answer" and not entries[0].error_code and task.upholds(self._row, entries[0])
+        if is_upheld and task.name in self._workload.needed:
+            entries = self._workload.validated(entries)
         if failed := next((entry for entry in entries if entry.error_code), None):
             self._failures.setdefault(task.name, failed)
         elif entries[0].stage == "answer":
-            self._answers[task.name][task.item] = entries[0] if task.upholds(self._row, entries[0]) else None
+            self._answers[task.name][task.item] = entries[0] if is_upheld else None
         return bool(failed) or entries[0].stage == "answer"
 
     def _move(self, task: RowTask, rounds: list[list[Entry]], is_under_way: bool) -> Move | None:

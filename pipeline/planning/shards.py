@@ -27,7 +27,7 @@ class Shard(NamedTuple):
     @classmethod
     def of(cls, requests: list[Ordered]) -> Self:
         own = sum(len(request.prompt) // TOKEN_BYTES - shared for request, shared in requests)
-        return cls(len(requests), own, sum(request.max_tokens for request, _ in requests), requests[0][1])
+        return cls(len(requests), own, sum(request.estimated_tokens for request, _ in requests), requests[0][1])
 
 
 def most_requests(requests: int, workers: int) -> int:
@@ -56,5 +56,5 @@ def cut_shards(
 
 def _share_of_shard(request: Planned, shared: int, tokens: float, most: int) -> float:
     """By the scarcest of time, memory and count."""
-    work = len(request.prompt) // TOKEN_BYTES - shared + request.max_tokens
+    work = len(request.prompt) // TOKEN_BYTES - shared + request.estimated_tokens
     return max(work / tokens, len(request.prompt) / _MAX_PROMPT_BYTES, 1 / most)

@@ -78,12 +78,11 @@ class TrafficLog:
         self._marks.extend((order, head, bool(ask.decoding.thinking)))
 
     def add(self, request: Planned, shared: int) -> None:
-        """Until it is measured, a request's output is taken to be its `max_tokens`."""
         if request.choice:  # It follows the first choice, and is only more output of that request.
-            self._numbers[-1] += request.max_tokens
+            self._numbers[-1] += request.estimated_tokens
             return
         length = len(request.prompt) // TOKEN_BYTES
-        self._numbers.extend((request.order, request.row, length, shared, request.max_tokens))
+        self._numbers.extend((request.order, request.row, length, shared, request.estimated_tokens))
 
     def traffic(self) -> Traffic:
         columns = np.array(self._numbers, np.int64).reshape(-1, 5).T

@@ -41,7 +41,7 @@ class Merge:
 
     def __init__(self, workload: Workload, run_id: str, attempt: str) -> None:
         self._workload, self._run_id, self._attempt = workload, run_id, attempt
-        self.rows = self.resumed_rows = self.sensitive_rows = 0
+        self.rows = self.resumed_rows = self.sensitive_rows = self.cut_answers = 0
         self.tokens: dict[str, float] = dict.fromkeys(TOKEN_COLUMNS, 0)
         self.failures = Failures()
         self.quality = {
@@ -62,6 +62,7 @@ class Merge:
                 self._check_passages(batch, rows)
                 if self._workload.privacy.has_sensitive:
                     self._mark_sensitive(batch, rows)
+                rows = list(map(self._workload.validated, rows))
                 self._judge(batch, rows)
                 add_lines(batch, rows)
                 kept = as_kept(batch, self._workload.kept, self._workload.results_schema)
@@ -135,6 +136,7 @@ class Merge:
         attempts = {entry.attempt for entry in entries if entry.attempt}
         self.rows += 1
         self.resumed_rows += bool(attempts) and self._attempt not in attempts
+        self.cut_answers += sum(map(_is_cut, entries))
         self.failures.add(entries)
         return result
 
@@ -148,6 +150,10 @@ class Merge:
 
 def _answer(entries: list[Entry]) -> Entry | None:
     return next((entry for entry in entries if entry.stage == "answer" and not entry.error_code), None)
+
+
+def _is_cut(entry: Entry) -> bool:
+    return entry.finish_reason == "length" and entry.stage == "answer" and not entry.error_code
 
 
 def _entries_by_row(rounds: Sequence[Round]) -> Iterator[list[Entry]]:

@@ -39,6 +39,7 @@ def summarize(
         "failed_rows": merge.failures.rows,
         "resumed_rows": merge.resumed_rows,
         "sensitive_rows": merge.sensitive_rows,
+        "cut_answers": merge.cut_answers,
         "errors": merge.failures.commonest(),
         **{column: round(total, 6) for column, total in merge.tokens.items()},
         "discarded_tokens": discarded,

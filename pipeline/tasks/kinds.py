@@ -8,8 +8,10 @@ from typing import Any
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.answers.grammar import check_schema
 from prefixflow.pipeline.answers.labels import Labels, check_labels
+from prefixflow.pipeline.answers.validators import Validator
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.files import JobFiles
+from prefixflow.pipeline.job.schema_class import ClassSchema
 from prefixflow.pipeline.job.task import Task
 from prefixflow.pipeline.prompts.template import to_json
 from prefixflow.pipeline.tasks.outputs import JsonOutput, TextOutput
@@ -43,6 +45,7 @@ class Kind:
     """The name under which a template may place the labels or the schema, and what it gets."""
     guide: str | None = None
     """What the model is told when no template does."""
+    validator: Validator | None = None
 
 
 def kind_of(name: str, task: Task, sampling: Mapping[str, Any], files: JobFiles, place: str) -> Kind:
@@ -66,7 +69,8 @@ def kind_of(name: str, task: Task, sampling: Mapping[str, Any], files: JobFiles,
     listing = f"\n{shown}" if str(shown).startswith("- ") else f" {shown}"
     if task.multiple:
         decoding = Decoding.of_label_list(tuple(labels), **sampling)
-        guide = f"Answer with a JSON list of all of these labels that apply:{listing}"
+        request = "Answer with a JSON list of strings that has only the labels that apply to the text."
+        guide = f"The possible labels are:{listing}\n{request}"
         return Kind(decoding, JsonOutput(name, decoding.json_schema or {}), labels, ("labels", shown), guide)
     output = TextOutput(name, "probability", *(["scores"] if task.scores else []))
     guide = f"Answer with exactly one of these labels:{listing}"
@@ -77,7 +81,9 @@ def _extraction(name: str, schema: Any, sampling: Mapping[str, Any]) -> Kind:
     check_schema(schema)
     shown = to_json(schema)
     guide = f"Answer with JSON that follows this schema: {shown}"
-    return Kind(Decoding(json_schema=schema, **sampling), JsonOutput(name, schema), None, ("schema", shown), guide)
+    validator = Validator(schema.of) if isinstance(schema, ClassSchema) else None
+    output = JsonOutput(name, validator.schema if validator else schema)
+    return Kind(Decoding(json_schema=schema, **sampling), output, None, ("schema", shown), guide, validator)
 
 
 def _read_labels(name: str, place: str, files: JobFiles) -> Any:

@@ -51,7 +51,7 @@ class TemplatedTask:
     def __init__(self, name: str, kind: Kind, sampling: Mapping[str, Any], around: Surroundings) -> None:
         job, table, files, _ = around
         task = job.tasks[name]
-        self.name, self._kind = name, kind
+        self.name, self._kind, self.validator = name, kind, kind.validator
         self.item: int | None = None
         self._fitting = fitting = job.fitting(name)
         check_embedder(fitting.embedder)

@@ -170,7 +170,7 @@ class Worker:
         return completions
 
     def _entry(self, request: Planned, completion: Completion) -> Entry:
-        outcome = self._decoders.outcome(request.decoding, completion)
+        outcome = self._decoders.outcome(request.decoding, completion, request.must_end)
         error = outcome.error
         return Entry(
             **request.origin(),

@@ -75,7 +75,7 @@ def test_too_long_a_row_fails_alone_and_the_window_is_exact(make_job, run):
 def test_default_answer_takes_what_the_window_leaves(make_job, run):
     results = run(make_job({"prompt": ["~" * 17, "~" * 20, ""]}, max_tokens=None, max_context=20), raw=True).results
     assert results.select("completion_tokens", "output_finish_reason", "error_code").rows() == [
-        (3, "length", None),
+        (3, None, "answer_cut_off"),
         (0, None, "too_long"),
         (0, None, "empty_prompt"),
     ]

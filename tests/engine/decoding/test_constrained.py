@@ -29,6 +29,9 @@ class FormMatcher:
     def accept(self, tokens):
         del self._left[: len(tokens)]
 
+    def withheld(self):
+        return ()
+
     def is_finished(self):
         if self._has_failed:
             raise RequestError("grammar_error", "no way on")

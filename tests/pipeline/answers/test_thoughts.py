@@ -24,7 +24,7 @@ def chat_with(added=(), kind="byte_level", special=False):
 
 def play(chat, end, decoding, picks):
     """The outcome, and the text that was fed."""
-    fitted, max_tokens = ThoughtFitter(chat, 512).fit(decoding, 1)
+    fitted, (max_tokens, _) = ThoughtFitter(chat, 512).fit(decoding, 1)
     decoders = Decoders(chat.tokenizer, {end})
     generation = Generation(Request(0, np.int32([5]), decoders.decoder(fitted.stored, max_tokens, 0)), 0)
     fed, feed, picks, pick = [], generation.start(), iter(picks), None
@@ -64,12 +64,12 @@ def test_the_default_budget_shrinks_and_a_given_one_does_not():
     chat, _ = chat_with(["</think>"])
 
     def shares(window, **keys):
-        fitted, total = ThoughtFitter(chat, window).fit(Decoding(**keys), 100)
+        fitted, (total, _) = ThoughtFitter(chat, window).fit(Decoding(**keys), 100)
         assert 100 + total <= window
         return fitted.thought.budget, total - fitted.thought_tokens
 
     closing = ThoughtFitter(chat, 512).reserved(Decoding(thinking=1)) - 1
-    assert shares(10_000, thinking=True) == (2048, 256)
+    assert shares(10_000, thinking=True) == (2048, 4096)
     assert shares(300 + closing, thinking=True) == (100, 100)
     assert shares(300 + closing, thinking=True, max_tokens=10) == (190, 10)
     assert shares(300 + closing, thinking=150) == (150, 50)

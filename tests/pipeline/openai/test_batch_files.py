@@ -166,7 +166,7 @@ def test_logprobs_are_the_models_own(run, write, tokenizer, logprobs_after):
 def test_forced_tokens_have_logprobs_and_the_answer_stays(run, write, show, tokenizer, logprobs_after):
     path = write(*(chat(response_format=AS_JSON, max_tokens=60, logprobs=wanted) for wanted in (True, False)))
     scored, plain = (reply.choices[0] for reply in parsed(run(path)))
-    assert scored.message == plain.message and plain.logprobs is None
+    assert json.loads(scored.message.content) == json.loads(plain.message.content) and plain.logprobs is None
     assert b"".join(bytes(token.bytes) for token in scored.logprobs.content).decode() == scored.message.content
     prompt, opening = show(path)["token_ids"], tokenizer.encode('{"city')
     expected = logprobs_after(prompt + opening)[len(prompt) - 1 : -1].gather(1, torch.tensor(opening)[:, None])

@@ -13,7 +13,7 @@ from tests.tiny import SENTENCES
 
 FLAG = {"type": "object", "properties": {"is": {"type": "boolean"}}, "required": ["is"]}
 KIND = {"prompt": "Which?", "labels": ["a", "b", "c"]}
-TERMS = {"prompt": "Is it?", "schema": FLAG, "max_tokens": 16}
+TERMS = {"prompt": "Is it?", "schema": FLAG, "max_tokens": 60}
 ROWS = [{"text": f"{n} " + " ".join(random.Random(n).choices(SENTENCES, k=6))} for n in range(40)]
 
 
@@ -69,7 +69,7 @@ def test_classify_then_extract_equals_two_jobs_and_computes_each_document_once(
 def test_a_chain_sees_the_answers_and_is_the_same_without_reuse(job_of, run, slots):
     job = job_of(
         why="{{ kind }} and {{ terms.is }}: {{ checks | map(attribute='answer') | join }}",
-        terms=TERMS | {"prompt": "Is it {{ kind }}?"},
+        terms=TERMS | {"prompt": "Is it {{ kind }}?", "max_tokens": 16},
         checks={"for_each": ["Who", "When"], "prompt": "{{ item }} is {{ kind }}?"},
         kind=KIND,
     )
