@@ -22,6 +22,8 @@ _BREAKS = (regex.compile(r"\n\s*\n"), SENTENCE_END, _WORD_END, regex.compile(r"\
 """From the best to the worst. A cut falls where a match ends, so a space stays with the word that follows it."""
 _FILL = 0.9
 """The share of the budget that chunks aim at, at most, so that ending each at a break leaves no remnant."""
+_EVENED = 3
+"""So many last chunks share what is left. The others stay as they are if the text grows, and keep their stored notes."""
 _LEEWAY = 0.25
 """How far a cut may stray from its aim for a better break, as a share of the chunk."""
 _CHARACTERS_A_TOKEN = 6
@@ -41,8 +43,8 @@ def split(tokenizer: Tokenizer, text: str, budget: int, overlap: int = 0) -> Ite
     while covered < len(text):
         end = head_end(tokenizer, text, budget, start)
         if end < len(text):
-            rest = len(text) - start
-            size = rest / math.ceil(rest / (_FILL * (end - start)))
+            rest, size = len(text) - start, _FILL * (end - start)
+            size = rest / math.ceil(rest / size) if rest < _EVENED * size else size
             earliest, latest = (start + int(size * (1 + side * _LEEWAY)) for side in (-1, 1))
             end = _nearest_break(text, start, start + int(size), Span(max(covered, earliest), min(end, latest + 1)))
             end = _shrink(tokenizer, text, Span(start, end), budget, keep_start=True).end

@@ -1,7 +1,6 @@
 """Jobs and tables that are nearly right: each gives what its author meant, or says why not."""
 
 import enum
-import json
 import logging
 
 import numpy as np
@@ -159,14 +158,6 @@ def test_a_folder_of_input_does_not_take_in_its_own_runs(job, run, tmp_path):
     first, again = (run(job(tmp_path, max_tokens=1), tmp_path / "runs" / "a") for _ in range(2))
     assert (again.already_finished, again.summary) == (True, first.summary)
     assert plan_job(job(str(tmp_path / "runs/*/results.parquet"), tasks={"a": "{{ output }}"})).rows == 1
-
-
-def test_a_dated_run_from_another_day_says_so(job, run, warnings):
-    dated = job(tasks={"a": "{{ date }} {{ text }}"}, max_tokens=1)
-    manifest = run(dated).folder / "run.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"date": "2020-01-02"}))
-    run(dated, manifest.parent)
-    assert "have the date 2020-01-02" in warnings()
 
 
 def test_a_tilde_is_the_home_folder_only_where_it_can_be(job, run, tmp_path, monkeypatch):

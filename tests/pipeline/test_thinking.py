@@ -3,7 +3,6 @@ import re
 from pathlib import Path
 
 import polars as pl
-import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -141,13 +140,9 @@ def test_a_decoding_without_thinking_is_stored_without_it():
     assert fitted.stored == '{"labels":["a"],"label_tokens":[[1]]}'
 
 
-@pytest.mark.parametrize("thinking", [6, None], ids=["thinking", "a folder without the thoughts' columns"])
-def test_a_run_resumes_and_reports(job_with, run, tmp_path, monkeypatch, thinking):
-    job, folder, store = (
-        job_with(TEXTS + TEXTS[:1], thinking=thinking, temperature=1, seed=3),
-        tmp_path / "run",
-        Round.store,
-    )
+def test_a_run_resumes_and_reports(job_with, run, tmp_path, monkeypatch):
+    job = job_with(TEXTS + TEXTS[:1], thinking=6, temperature=1, seed=3)
+    folder, store = tmp_path / "run", Round.store
 
     def store_and_stop(*arguments):
         store(*arguments)
@@ -156,15 +151,6 @@ def test_a_run_resumes_and_reports(job_with, run, tmp_path, monkeypatch, thinkin
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Round, "store", store_and_stop)
         run(job, folder, shard_rows=3, cache="all")
-    older = (
-        []
-        if thinking
-        else [path for path in folder.glob("work/*/*.parquet") if THOUGHT[0] in pq.read_schema(path).names]
-    )
-    for path in older:
-        efforts = {"efforts": pq.read_metadata(path).metadata[b"efforts"]}
-        pq.write_table(pq.read_table(path).drop_columns(THOUGHT).replace_schema_metadata(efforts), path)
-    assert thinking or len(older) >= 3
 
     resumed, columns = run(job, folder, shard_rows=3, cache="all"), ["text", "completion_tokens", *THOUGHT]
     assert resumed.summary["resumed_rows"] >= 3

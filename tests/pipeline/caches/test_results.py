@@ -118,10 +118,10 @@ def test_failure_is_shared_with_its_duplicate_and_never_replayed(notes, cached):
 
 def test_document_that_grew_redoes_only_its_last_chunks(notes, cached):
     keys = {"document": "text", "long_documents": "map_reduce", "note_tokens": 4, "tasks": {"gist": "Gist?"}}
-    before = cached(notes([report(60)], **keys)).ledger.filter(stage="map")
-    after = cached(notes([report(75)], **keys)).ledger.filter(stage="map")
-    assert 3 <= len(before) < len(after)
-    assert after["cache"][: len(before) - 1].to_list() == ["exact"] * (len(before) - 1)
+    before = cached(notes([report(160)], **keys)).ledger.filter(stage="map")
+    after = cached(notes([report(200)], **keys)).ledger.filter(stage="map")
+    assert 6 <= len(before) < len(after)
+    assert after["cache"][: len(before) - 3].to_list() == ["exact"] * (len(before) - 3)
     assert after["cache"][-1] != "exact"
 
 
