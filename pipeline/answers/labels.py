@@ -25,6 +25,8 @@ def label_text(value: Any) -> str:
 def as_label(value: Any, labels: Collection[str]) -> str:
     """The label that a cell means: a table may hold the label `1` as 1.0, and `True` as a boolean or as TRUE."""
     text = label_text(value)
+    if value is None and text not in labels:  # YAML's null, which among the labels is that word.
+        return next((label for label in labels if label.lower() == "null"), "null")
     if text in labels or not (isinstance(value, int | float) or re.fullmatch(r"(?i)true|false|-?\d+\.0", text)):
         return text
     spellings = {text.lower(), text.removesuffix(".0")}

@@ -146,6 +146,15 @@ def test_yaml_nulls_in_a_task(tmp_path, tiny_model, show):
         plan_job(path, model=tiny_model, input=ROWS)
 
 
+@pytest.mark.parametrize(("label", "answer"), [("null", "null"), ("NULL", "NULL"), ("null", "[null]")])
+def test_an_examples_null_is_the_label_of_that_name(tmp_path, tiny_model, show, label, answer):
+    path, is_list = tmp_path / "job.yaml", answer != label
+    keys = f"labels: [{label}, ok], multiple: {is_list}, examples: [{{user: x, assistant: {answer}}}]"
+    path.write_text(f"tasks:\n  a: {{prompt: '{{{{ text }}}}', {keys}}}")
+    shown = f'["{label}"]' if is_list else label
+    assert f"assistant\n{shown}<" in show(path, model=tiny_model, input=ROWS)["text"]
+
+
 def test_one_task_that_always_fails_stops_the_run_early(job, run):
     tasks = {"good": "?", "bad": {"prompt": "!", "schema": {"type": "string", "minLength": 50}}}
     rows = pl.DataFrame({"text": [str(number) for number in range(260)]})
