@@ -1,6 +1,5 @@
 """Reads a job file's YAML the way its author meant it."""
 
-import logging
 import re
 from itertools import chain
 from pathlib import Path
@@ -13,11 +12,10 @@ from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.yaml_schema import TAG, as_schema, prints_as_typed
 from prefixflow.pipeline.tables.untyped import Untyped
 
-logger = logging.getLogger(__name__)
-
 _UNTYPED = "!untyped"
+_PROMPT_KEYS = {"prompt", "system", "stop", "user", "assistant", "labels", "map_prompt", "reduce_prompt"}
 _TEXT_KEYS = {
-    *("prompt", "system", "stop", "user", "assistant", "labels", "map_prompt", "reduce_prompt", "when"),
+    *(*_PROMPT_KEYS, "when"),
     *("id", "keep", "document", "messages", "expected", "tenant", "cache_ignore"),
     *("model", "revision", "adapter", "input", "context", "encoding", "separator", "sheet", "columns"),
 }
@@ -165,7 +163,7 @@ def _keep_text(node: yaml.Node, place: Place, seen: set[int]) -> None:
             node.tag = TAG + "str"
         elif kind == "int" and re.fullmatch(r"0\d+", node.value):
             node.value = str(int(node.value))  # Not octal.
-        _warn_of_comment(node, place)
+        _check_not_cut(node, place)
     elif isinstance(node, yaml.SequenceNode):
         if len(place) == 3 and place[::2] == ("tasks", "for_each"):
             _keep_spelling(node.value)
@@ -201,13 +199,17 @@ def _keep_spelling(items: list[yaml.Node]) -> None:
                 cell.tag = _UNTYPED if cell.tag.removeprefix(TAG) in ("bool", "int", "float") else cell.tag
 
 
-def _warn_of_comment(node: yaml.ScalarNode, place: Place) -> None:
+def _check_not_cut(node: yaml.ScalarNode, place: Place) -> None:
     """`What is item #3?` ends before the `#`. A comment that is meant has a space after it."""
     end = node.end_mark
-    is_text = _holds_text(place) or place[:3:2] == ("tasks", "for_each")
-    if not node.style and is_text and re.match(r" #\w", (end.buffer or "")[end.pointer : end.pointer + 3]):
-        message = "%s, line %d: the text ends at ' #', which starts a comment. To keep the rest, put quotes around it."
-        logger.warning(message, end.name, end.line + 1)
+    is_name = bool(place) and place[-1] in _TEXT_KEYS - _PROMPT_KEYS and len(place) != 2  # If cut, it is not found.
+    is_text = (_holds_text(place) and not is_name) or place[:3:2] == ("tasks", "for_each")
+    behind = (end.buffer or "")[end.pointer : end.pointer + 3]
+    if is_text and node.value and not node.style and re.match(r" #\w", behind):
+        raise JobError(
+            f"{end.name}, line {end.line + 1}: the text ends at ' #', which starts a comment. "
+            "To keep the rest, put quotes around the text. If it is a comment, put a space after the #."
+        )
 
 
 def _holds_text(place: Place) -> bool:

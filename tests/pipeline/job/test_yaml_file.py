@@ -75,10 +75,20 @@ def test_any_editor_saves_the_same_job(read, encoding, line_end):
     assert (job.seed, job.tasks["a"].prompt) == (10, "Café?\n\tWhy?\n")
 
 
-def test_a_prompt_that_runs_into_a_comment_is_warned_of(read, caplog):
-    read("tasks:\n  a: Who? # Short.\n  b: 'Is it #1?'\n  c: What is item #3 about?")
-    [warning] = caplog.messages
-    assert "line 4: the text ends at ' #'" in warning
+@pytest.mark.parametrize(
+    "last",
+    [
+        "  id: What is item #3 about?",
+        "system: You run shop #3.",
+        "  c:\n    prompt: x\n    labels:\n    - Room #3",
+        "  c:\n    prompt: x\n    for_each:\n    - Who is #3?",
+    ],
+)
+def test_text_that_a_comment_would_cut_is_refused(read, last):
+    text = "model: m #small\ntasks: #two\n  a: Who? # Short.\n  b: 'Is it #1?' #quoted\n"
+    assert [task.prompt for task in read(text).tasks.values()] == ["Who?", "Is it #1?"]
+    with pytest.raises(JobError, match=f"line {len((text + last).splitlines())}: the text ends at ' #'"):
+        read(text + last)
 
 
 def test_tasks_can_share_keys_through_an_anchor(read):
