@@ -84,6 +84,12 @@ def _members(name: str, declared: _Declared, around: Surroundings) -> list[Templ
     tasks = {key: TemplatedTask(name, kind, declared.sampling, around) for key, kind in distinct.items()}
     if not declared.items:
         return list(tasks.values())
+    is_repeated = len(distinct) < len(declared.items) and not declared.sampling.get("temperature")
+    if is_repeated and not any(task.uses_item for task in tasks.values()):
+        raise JobError(
+            f"task '{name}' has 'for_each', but its prompt does not use the item, so the items would get the same "
+            "answer. Place {{ item }}, or one of its columns as in {{ item.question }}."
+        )
     pairs = zip(declared.kinds, declared.items, strict=True)
     return [tasks[id(kind)].for_item(index, item.value) for index, (kind, item) in enumerate(pairs)]
 

@@ -89,6 +89,7 @@ class TemplatedTask:
         self._untyped = [field.name for field in table.schema_of(self.columns) if is_untyped(field)]
         self._untyped += [variable for variable, reference in self.references.items() if reference.labels]
         self.uses_date = "date" not in self.shown and any("date" in template.names for template in [*every, *tests])
+        self.uses_item = any("item" in template.names for template in [*every, *tests])
         self._check_intent(every, around)
         self._examples = as_turns(self._examples, *self._around_example())
         self.places = {column: f"the column '{column}'" for column in whole}
@@ -264,8 +265,6 @@ class TemplatedTask:
             self._check_braces(template, around)
         if not self.shown and around.table.names:
             logger.warning("Task '%s' reads no column, so every row gets the same prompt.", self.name)
-        if "item" in self._variables and not any("item" in template.names for template in templates):
-            logger.warning("Task '%s' has 'for_each', but its prompt does not use {{ item }}.", self.name)
         variable = self._kind.variable
         if variable and self._job.shares_document and self._system and variable[0] in self._system.names:
             logger.warning(

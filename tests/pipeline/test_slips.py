@@ -71,6 +71,14 @@ def test_single_braces_around_a_value_are_refused(job, keys, way):
     assert way in str(caught.value)
 
 
+def test_items_that_would_all_get_one_answer_are_refused(job):
+    task = {"prompt": "{{ text }}", "for_each": ["Who?", "When?"]}
+    with pytest.raises(JobError, match="does not use the item"):
+        plan_job(job(tasks={"a": task}))
+    for keys in ({"temperature": 1}, {"for_each": [{"labels": ["x"]}, {"labels": ["y"]}]}):
+        assert plan_job(job(tasks={"a": task | keys})).requests == 4
+
+
 def test_braces_that_are_meant_stay(job, show):
     prompt = "{{ text }} {% raw %}{text}{% endraw %} {{ '{text}' }} {other} {a} {text: string}{# {text} #}"
     assert "one {text} {text} {other} {a} {text: string}<" in show(job(tasks={"a": prompt}))["text"]
