@@ -23,7 +23,7 @@ _BREAKS = (regex.compile(r"\n\s*\n"), SENTENCE_END, _WORD_END, regex.compile(r"\
 _FILL = 0.9
 """The share of the budget that chunks aim at, at most, so that ending each at a break leaves no remnant."""
 _EVENED = 3
-"""So many last chunks share what is left. The others stay as they are if the text grows, and keep their stored notes."""
+"""So many last chunks share what is left. The others stay as they are if the text grows, and keep stored notes."""
 _LEEWAY = 0.25
 """How far a cut may stray from its aim for a better break, as a share of the chunk."""
 _CHARACTERS_A_TOKEN = 6
