@@ -149,6 +149,18 @@ def test_nothing_else_keeps_a_run_a_result_or_a_prefix_from_being_reused(job, mo
     assert job.run("new").ledger["cached_tokens"].min() > 256 > first.ledger["cached_tokens"].min()
 
 
+def test_answers_from_before_an_end_token_was_corrected_are_made_again(make_job, run, tmp_path):
+    job = make_job({"prompt": ["Who?", "When?"]}, model=save_model(tmp_path / "model", eos_token_id=[0]))
+    with pytest.MonkeyPatch.context() as patch:
+        # As 457fd3c did, which knew only the generation config's.
+        patch.setattr("prefixflow.pipeline.model.missing_end_tokens", lambda *_: set())
+        earlier = run(job, cache="all")
+        assert set(run(job, cache="all").ledger["cache"]) == {"exact"}
+    with pytest.raises(JobError, match="the tokens that end an answer"):
+        run(job, earlier.folder, cache="all")
+    assert "exact" not in run(job, cache="all").ledger["cache"]
+
+
 @pytest.mark.parametrize("output", ["out", None], ids=["a named folder", "the default folder"])
 def test_a_dated_run_is_resumed_after_midnight_but_never_stands_for_another_day(
     make_job, clock, tmp_path, monkeypatch, output
