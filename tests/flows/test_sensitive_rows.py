@@ -10,7 +10,7 @@ import pytest
 from prefixflow.cli.outcome import print_outcome
 from prefixflow.flows import batch_flow
 from prefixflow.pipeline import Job, RunError, plan_job, report_runs, run_job
-from prefixflow.pipeline.records import Entry
+from prefixflow.pipeline.records import WITHHELD, Entry
 from prefixflow.pipeline.workers.worker import Worker
 
 MARKER, PUBLIC = "quokka", "wombat"
@@ -40,6 +40,7 @@ def request_table(word, is_sensitive):
     prompts = [f"{word} files say that " * 3 + ending for ending in ("yes", "no")]
     labels = [f"{word} a", f"{word} b"]
     found = [{"prompt": prompt, "labels": labels, "expected": label} for prompt in prompts for label in labels]
+    found[-1]["expected"] = f"{word} c"
     return [row | {"sensitive": is_sensitive} for row in [*found, {"messages": [{"role": word, "content": "Hi"}]}]]
 
 
@@ -64,6 +65,7 @@ def test_a_marker_is_only_in_the_runs_own_files(configured, tiny_model, tmp_path
     holders = {file.relative_to(tmp_path).as_posix() for file in written if MARKER.encode() in text_of(file)}
     assert {"out/results.parquet", "out/ledger.parquet", "out/results.csv"} <= holders
     assert not [name for name in holders if not name.removeprefix("out/").startswith(OWN)]
+    assert f"cannot give, such as {WITHHELD}" in caplog.text
     assert MARKER not in "".join([*capfd.readouterr(), caplog.text])
     assert MARKER.encode() not in configured.stored_bytes()
     assert stat.S_IMODE(result.folder.stat().st_mode) == 0o700
