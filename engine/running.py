@@ -109,6 +109,9 @@ class Running:
 
     def _take(self, feed: Feed) -> bool:
         """Returns whether it is more than can ever have slots."""
+        if feed.replaces_last:
+            self._fed.pop()
+            self.position, self._run_again = self.position - 1, self._run_again + 1
         self.tokens, self.reads = feed.tokens, feed.reads
         self.searched = search.trie.size if feed.reads and (search := feed.reads[-1].search) else 0
         self._fed += feed.tokens

@@ -22,7 +22,7 @@ class ConstrainedDecoder(TextDecoder):
         answer: list[int] = []
         rankings: list[Ranking] = []
         matcher, limit, top, fed = self.new_matcher(), self.max_tokens, self.sampling.logprobs, None
-        read = first_pick(self.sampling, prompt, answer, matcher)
+        read, joined = first_pick(self.sampling, prompt, answer, matcher), None
         while True:
             reads: Sequence[Read] = ()
             if forced := matcher.forced():
@@ -35,10 +35,15 @@ class ConstrainedDecoder(TextDecoder):
                 break
             withheld = matcher.withheld()
             asked = replace(read, top=max(top or 0, self._candidates)) if withheld else read
-            *given, (token, _, ranking) = yield Feed(answer[fed:], (*reads, asked))
+            tokens = answer[fed:] if joined is None else [joined, *answer[fed:][1:]]
+            *given, (token, _, ranking) = yield Feed(tokens, (*reads, asked), replaces_last=joined is not None)
+            is_whole_token, joined = joined is None or len(tokens) > 1, None
             if withheld:
                 if (own := self._unmasked_pick(ranking[1:], read.draw))[0] in withheld and matcher.allows(own[0]):
                     token, ranking = own[0], [own, *ranking[1:]]
+                elif is_whole_token and not matcher.allows(own[0]):
+                    # It wrote `[` on its way to what is forbidden. It has seen `["` often, and `[` then `"` never.
+                    joined = matcher.joined(answer[-1], token)
                 ranking = ranking[: 1 + (top or 0)]
             if top is not None:
                 rankings += [*(reading.ranking for reading in given), ranking]

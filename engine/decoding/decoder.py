@@ -40,6 +40,9 @@ class Matcher(Masking, Protocol):
 
     def allows(self, token: int) -> bool: ...
 
+    def joined(self, first: int, second: int) -> int | None:
+        """The one token that spells both, if there is one."""
+
     def is_finished(self) -> bool:
         """Whether only an end token can follow. Raises `RequestError` once anything has failed, its mask included."""
 
@@ -104,6 +107,8 @@ class Feed:
     tokens: Sequence[int]
     reads: Sequence[Read]
     """For the logits after each of the last tokens. A decoder's first feed may have one more, after the prompt."""
+    replaces_last: bool = False
+    """Its first token takes the place of the last one that was fed."""
 
 
 AS_PROMISED = Feed((), ())

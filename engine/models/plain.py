@@ -52,6 +52,8 @@ class PlainRunner:
         sequence, feed = _Sequence(request.prompt.tolist()), generation.start()
         after_prompt, completion.computed_tokens = self._catch_up(sequence)
         while True:
+            if feed.replaces_last:  # Not every cache can step back.
+                sequence = _Sequence(sequence.tokens[:-1])
             logits = [after_prompt, *self._append(sequence, feed.tokens, completion)]
             readings = []
             if feed.reads and (search := feed.reads[-1].search):

@@ -1,8 +1,9 @@
 """A value that changes early in the prompt, ahead of text that could have been shared."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+
+import regex
 
 from prefixflow.pipeline.advice.sample import Conversation, Finding, Sample, tree_size
 from prefixflow.pipeline.fitting.chunks import SENTENCE_END
@@ -10,11 +11,11 @@ from prefixflow.pipeline.prompts.encoding import shared_length
 from prefixflow.pipeline.tasks.task import RowTask
 
 _SENTENCES_TRIED = 4
-_STAMP = re.compile(r".{0,24}\d")
+_STAMP = regex.compile(r".{0,24}\d")
 """A time or an id, as opposed to a question."""
 _FIXED_TEXT, _FIXED_AFTER_STAMP = 100, 8
 """The characters from which text counts as fixed, though a document follows. Behind a question, fewer are a caption."""
-_LINE_END, _PARAGRAPH_END = re.compile(r"\n+"), re.compile(r"\n\s*\n")
+_LINE_END, _PARAGRAPH_END = regex.compile(r"\n+"), regex.compile(r"\n\s*\n")
 
 
 def ordering_findings(sample: Sample) -> Iterator[Finding]:
@@ -72,7 +73,7 @@ def _best_move(sample: Sample, task: RowTask, members: list[int]) -> tuple[str, 
     return "variable_before_static" if is_static else "question_before_document", place, moved
 
 
-def _end(pattern: re.Pattern[str], after: int, skipped: int = 0) -> Callable[[str], int]:
+def _end(pattern: regex.Pattern[str], after: int, skipped: int = 0) -> Callable[[str], int]:
     def find(content: str) -> int:
         found = next(islice(pattern.finditer(content, max(0, after)), skipped, None), None)
         return found.end() if found else len(content)

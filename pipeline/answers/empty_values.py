@@ -1,7 +1,8 @@
 """The places where one token would leave a value empty or null.
 
 A model that has written `[` may mean to fill the list with what the grammar forbids, such as a word without quotes. Of
-the unlikely tokens that are then left, `]` is often the likeliest. So a mask never offers such a token.
+the unlikely tokens that are then left, `]` is often the likeliest. So a mask never offers such a token. Nor does it
+offer a line break there, after which a model expects to write many entries.
 """
 
 import re
@@ -19,8 +20,8 @@ TAIL_BYTES = 48
 _BEGUN = re.compile(rb'(\[\s*)\Z|(\{\s*)\Z|((?:^|[\[:,])\s*")\Z|((?:^|[:,])\s*\s)\Z')
 _LAST_BYTES = b'[{" \n\t'
 _ENDINGS = [
-    re.compile(rb"\s*\]"),
-    re.compile(rb"\s*\}"),
+    re.compile(rb"\s*\]|\n"),
+    re.compile(rb"\s*\}|\n"),
     re.compile(rb'"'),
     re.compile(rb'(n|nu|nul|null)\Z|""'),
 ]
@@ -55,7 +56,7 @@ class EmptyValues:
         others = allocate_token_bitmask(1, self._tokenizer.vocab_size)[0]
         for token in tokens:
             others.view(np.uint32)[token // 32] ^= 1 << token % 32
-        shortest = [token for token, spelling in tokens.items() if spelling in (b"]", b"}", b'"', b"n", b'""')]
+        shortest = [token for token, text in tokens.items() if text in (b"]", b"}", b'"', b"n", b'""', b"\n")]
         return Emptying(list(tokens), others), shortest
 
     @cached_property

@@ -92,6 +92,12 @@ class SchemaMatcher:
     def allows(self, token: int) -> bool:
         return bool(self._matcher.validate_tokens([token]))
 
+    def joined(self, first: int, second: int) -> int | None:
+        tokenizer = self._grammars.tokenizer
+        spelling = tokenizer.decode_bytes([first, second])
+        tokens = tokenizer.tokenize_bytes(spelling)
+        return tokens[0] if len(tokens) == 1 and tokenizer.decode_bytes(tokens) == spelling else None
+
     def is_finished(self) -> bool:
         if not self._matcher.is_stopped():
             return False

@@ -20,8 +20,8 @@ def mark_uses(syntax: nodes.Template) -> nodes.Template:
     called = {id(call.node) for call in syntax.find_all(nodes.Call)}
     for node in list(syntax.find_all(nodes.Node)):
         match node:
-            case nodes.For():
-                node.iter = _marked(node.iter, "items")
+            case nodes.For(iter=nodes.Expr() as value):
+                node.iter = _marked(value, "items")
             case nodes.Filter(node=nodes.Expr() as value) if node.name in _NEED_ITEMS | _TAKE_TEXT_TOO:
                 node.node = _marked(value, "items" if node.name in _NEED_ITEMS else "list")
             case nodes.Operand(op="in" | "notin"):

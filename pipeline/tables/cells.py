@@ -9,7 +9,7 @@ import pyarrow as pa
 from prefixflow.pipeline.tables.arrow import json_value, python_values
 
 Mending = Callable[[Any], Any]
-_LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
 def cell_values(array: "pa.Array[Any]") -> list[Any]:

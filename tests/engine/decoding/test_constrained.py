@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import torch
 
 from prefixflow.engine import Engine, Request, Sampling
 from prefixflow.engine.decoding.constrained import ConstrainedDecoder
 from prefixflow.engine.errors import RequestError
+from prefixflow.engine.models.plain import PlainRunner
 from tests.engine.oracle import drain, own_logprobs
 
 END, PROMPT = 0, [1, 2, 3]
@@ -38,6 +40,19 @@ class FormMatcher:
         return not self._left
 
 
+class JoiningMatcher(FormMatcher):
+    """It takes the model's pick at the second place for forbidden, and the first two tokens for token 40."""
+
+    def withheld(self):
+        return [END] if len(self._left) == 3 else ()
+
+    def allows(self, token):
+        return False
+
+    def joined(self, first, second):
+        return 40
+
+
 def complete(model, *forms, max_tokens=20):
     def decoder(form):
         return ConstrainedDecoder(Sampling(max_tokens=max_tokens), [END], new_matcher=lambda: FormMatcher(form))
@@ -57,6 +72,19 @@ def test_only_choices_take_a_step(llama):
     (completion,) = complete(llama, FORM)
     assert completion.tokens == [*token_by_token(llama, FORM), END]
     assert (completion.finish_reason, completion.decode_steps, completion.decode_tokens) == ("stop", 2, 7)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_the_model_goes_on_from_a_joined_token_as_if_it_had_written_that(llama, plain):
+    form = [[5, 6], [7, 8], range(10, 60), range(10, 60)]
+    decoder = ConstrainedDecoder(Sampling(max_tokens=9, logprobs=0), [END], new_matcher=lambda: JoiningMatcher(form))
+    request = Request(0, np.int32(PROMPT), decoder)
+    run_alone = torch.inference_mode(PlainRunner(llama).run)
+    (completion,) = [run_alone(request, 0)] if plain else drain(Engine(llama, kv_memory=2**20), [request])
+    assert completion.tokens[2:4] == token_by_token(llama, [[40], *form[2:]])[1:]
+    (token, logprob), *_ = completion.rankings[2]
+    assert logprob == pytest.approx(own_logprobs(llama, [*PROMPT, 40])[0, token].item(), abs=1e-4)
+    assert plain or completion.decode_tokens == 3
 
 
 @pytest.mark.parametrize("max_tokens", range(1, len(FORM) + 1))

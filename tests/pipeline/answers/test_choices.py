@@ -58,13 +58,15 @@ def answer(vocabulary):
     endings = ("]", "}", '"', "null")
     lost = sorted(range(len(spellings)), key=lambda token: (spellings[token] not in endings, spellings[token] < "!"))
 
-    def answer(decoding, text):
-        own, written = [*tokenizer.encode(text), END], []
+    def answer(decoding, text, then=""):
+        """`then` is what it writes instead, once it has been given that text's first token."""
+        own, other, written = [*tokenizer.encode(text), END], [*tokenizer.encode(then), END], []
         steps = made.decoder(decoding.stored, 60, 0).decode(np.int32([1]))
         try:
             feed = next(steps)
             while True:
-                written += feed.tokens
+                written[len(written) - feed.replaces_last :] = feed.tokens
+                own = other if written[:1] == other[:1] else own
                 liked = [own[len(written)], *lost] if written == own[: len(written)] else lost
                 (read,) = feed.reads
                 allowed = np.unpackbits(read.matcher.masks([read.matcher]).view(np.uint8), bitorder="little")
@@ -98,6 +100,10 @@ def test_lists_optional_keys_nulls_empty_strings_and_unions_are_the_models_choic
 )
 def test_a_value_that_was_begun_is_not_left_empty_because_its_next_token_is_forbidden(answer, schema, forbidden, empty):
     assert json.loads(answer(Decoding(json_schema=schema), forbidden)) != empty
+
+
+def test_a_bracket_that_led_nowhere_is_joined_to_the_quote_as_the_model_knows_it(answer):
+    assert answer(Decoding(json_schema=FRUITS), "[fig]", then='["lime", "fig"]') == '["lime", "fig"]'
 
 
 def test_a_list_of_labels_goes_on_past_a_repeat_and_ends_in_a_circle(answer):
