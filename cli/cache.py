@@ -24,7 +24,7 @@ def stats(
 ) -> None:
     """Show what is stored, by layer, model and tenant."""
     with exit_on_error():
-        from prefixflow.pipeline.caches.commands import cache_stats
+        from prefixflow.pipeline.commands.cache import cache_stats
 
         found = cache_stats(cache_dir)
     if as_json:
@@ -60,7 +60,7 @@ def prune(
 ) -> None:
     """Remove what has expired, and then the least recently used until the cache fits its size."""
     with exit_on_error():
-        from prefixflow.pipeline.caches.commands import prune_cache
+        from prefixflow.pipeline.commands.cache import prune_cache
 
         _print_removed(prune_cache(cache_dir, cache_size, unused_for))
 
@@ -75,7 +75,7 @@ def clear(
 ) -> None:
     """Remove everything, or all of one tenant or model."""
     with exit_on_error():
-        from prefixflow.pipeline.caches.commands import clear_cache
+        from prefixflow.pipeline.commands.cache import clear_cache
 
         _print_removed(clear_cache(cache_dir, tenant, model))
 

@@ -59,7 +59,7 @@ def compare(
 
 
 def _print_comparison(comparison: Mapping[str, Any]) -> None:
-    from prefixflow.pipeline.costs.bills import money
+    from prefixflow.pipeline.prices.bills import money
 
     runs = comparison["off"], comparison["on"]
     rows = [(f"{kind} tokens", *(f"{run[f'{kind}_tokens']:,}" for run in runs)) for kind in ("computed", "decode")]

@@ -23,8 +23,8 @@ def init(
 ) -> None:
     """Write a commented job file to start from, by a table's columns."""
     with exit_on_signal(), exit_on_error():
-        from prefixflow.pipeline.job.starter import write_starter
-        from prefixflow.pipeline.options import Options
+        from prefixflow.pipeline.commands.init import write_starter
+        from prefixflow.pipeline.job.options import Options
         from prefixflow.pipeline.validation import user_path
 
         given = Options.of(model=model, encoding=encoding, separator=separator, sheet=sheet, overwrite=overwrite)

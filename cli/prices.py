@@ -7,7 +7,7 @@ from prefixflow.cli.terminal import print_figures, print_text
 
 
 def print_prices(prices: Iterable[Mapping[str, Any]]) -> None:
-    from prefixflow.pipeline.costs.bills import known_scenarios, money
+    from prefixflow.pipeline.prices.bills import known_scenarios, money
 
     for price in prices:
         figures = [(name, money(usd), "") for name, usd in known_scenarios(price).items()]

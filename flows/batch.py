@@ -18,9 +18,9 @@ from prefixflow.flows.artifact import ProgressArtifacts, publish_summary
 from prefixflow.flows.failures import FailedRowsError, fail_after_crash, failed_state, may_pass, result_of
 from prefixflow.flows.server import TemporaryServer, has_server, inside_prefect
 from prefixflow.pipeline import Job, RunError, RunResult
-from prefixflow.pipeline.options import Options
+from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.retries import RETRY_SECONDS
-from prefixflow.pipeline.run import Run
+from prefixflow.pipeline.run.steps import Run
 from prefixflow.pipeline.urls import Url
 
 # A run that was opened before its flow began. It cannot travel as a parameter, since Prefect stores those.

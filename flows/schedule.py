@@ -30,11 +30,11 @@ from prefixflow.flows.failures import fail_after_crash, failed_state
 from prefixflow.flows.server import has_server
 from prefixflow.pipeline import Job, JobError, RunError, RunResult
 from prefixflow.pipeline.errors import MissingFileError
-from prefixflow.pipeline.options import Options
-from prefixflow.pipeline.paths import is_dated, locate
+from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.templates.paths import is_dated, locate
 from prefixflow.pipeline.urls import Url
 from prefixflow.pipeline.validation import user_path
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 logger = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from prefixflow.pipeline.errors import JobError, RunError
 
 if TYPE_CHECKING:
-    from prefixflow.pipeline.compare import compare_job
+    from prefixflow.pipeline.commands.compare import compare_job
     from prefixflow.pipeline.job.spec import Job
-    from prefixflow.pipeline.planning.preview import Plan, plan_job
+    from prefixflow.pipeline.commands.plan import Plan, plan_job
     from prefixflow.pipeline.report.page import report_runs
     from prefixflow.pipeline.results.result import RunResult
-    from prefixflow.pipeline.run import run_job
+    from prefixflow.pipeline.run.steps import run_job
 
 __all__ = ["Job", "JobError", "Plan", "RunError", "RunResult", "compare_job", "plan_job", "report_runs", "run_job"]
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.model import ModelInfo
-from prefixflow.pipeline.options import Options
+from prefixflow.pipeline.backends.engine.checkpoint import ModelInfo
+from prefixflow.pipeline.job.options import Options
 
 Parts = dict[str, Any]
 """Values, under the names that a message gives them."""

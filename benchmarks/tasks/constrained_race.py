@@ -15,7 +15,7 @@ from benchmarks.errors import BenchmarkError
 from prefixflow.pipeline import Job, run_job
 from prefixflow.pipeline.answers.decoding import load_decoding
 from prefixflow.pipeline.records import Planned
-from prefixflow.pipeline.workers.worker import Call, Report, Worker
+from prefixflow.pipeline.backends.engine.worker import Call, Report, Worker
 
 OURS = "prefixflow"
 

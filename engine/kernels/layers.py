@@ -8,7 +8,7 @@ from torch import Tensor
 from prefixflow.engine.kernels import OPTIONS
 from prefixflow.engine.kernels.rounding import rounded
 from prefixflow.engine.kv import LayerKV
-from prefixflow.engine.models.ops import Norm, Rotation
+from prefixflow.engine.ops import Norm, Rotation
 
 _GATE_BLOCK = 1024
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from prefixflow.engine.attention.backend import LayerKind, Scoring
 from prefixflow.engine.kv import KVPool, LayerKV, LayerShape
 from prefixflow.engine.models.config import sliding_window
-from prefixflow.engine.models.ops import Rotation
+from prefixflow.engine.ops import Rotation
 from prefixflow.engine.native.layers import Ending
 
 Norm = TypeVar("Norm")

@@ -15,7 +15,7 @@ from prefixflow.engine.attention.backend import Backend, LayerKind, Scoring
 from prefixflow.engine.attention.portable import PortableAttention
 from prefixflow.engine.kv import LayerKV
 from prefixflow.engine.models.llama import Llama
-from prefixflow.engine.models.ops import Norm, Ops, TorchOps
+from prefixflow.engine.ops import Norm, Ops, TorchOps
 from prefixflow.engine.models.projection import Projection
 from prefixflow.engine.slots import Extent
 from prefixflow.engine.step import Step, StepBuilder

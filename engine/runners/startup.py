@@ -21,7 +21,7 @@ from prefixflow.engine.memory import is_out_of_memory
 from prefixflow.engine.models.fused import FusedModel, can_fuse
 from prefixflow.engine.models.model import Model
 from prefixflow.engine.models.native import NativeModel
-from prefixflow.engine.models.ops import TorchOps
+from prefixflow.engine.ops import TorchOps
 from prefixflow.engine.models.projection import can_copy
 from prefixflow.engine.models.stock import StockModel
 from prefixflow.engine.runners.eager import EagerRunner, Runner

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from prefixflow.pipeline.advice.sample import Conversation, Finding, Sample, tree_size
 from prefixflow.pipeline.prompts.encoding import shared_length
-from prefixflow.pipeline.prompts.template import to_json
+from prefixflow.pipeline.templates.template import to_json
 
 _OBJECT_START = re.compile(r'\{\s*"')
 _ODD_SPACING = re.compile(r"[^\S\n]{2,}|[^\S\n ]")

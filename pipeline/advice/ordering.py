@@ -6,7 +6,7 @@ from itertools import islice
 import regex
 
 from prefixflow.pipeline.advice.sample import Conversation, Finding, Sample, tree_size
-from prefixflow.pipeline.fitting.chunks import SENTENCE_END
+from prefixflow.pipeline.tasks.fitting.chunks import SENTENCE_END
 from prefixflow.pipeline.prompts.encoding import shared_length
 from prefixflow.pipeline.tasks.task import RowTask
 

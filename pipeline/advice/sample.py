@@ -17,7 +17,7 @@ from prefixflow.pipeline.prompts.messages import Message
 from prefixflow.pipeline.records import TOKEN_BYTES
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.task import Ask
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 Conversation = Sequence[Message]
 

@@ -8,10 +8,10 @@ import numpy as np
 from prefixflow.pipeline.advice.near_duplicates import near_duplicate_findings
 from prefixflow.pipeline.advice.ordering import ordering_findings
 from prefixflow.pipeline.advice.sample import Finding, Sample, warning
-from prefixflow.pipeline.costs.prices import Price
+from prefixflow.pipeline.prices.catalog import Price
 from prefixflow.pipeline.job.spec import Layout
 from prefixflow.pipeline.planning.traffic import Traffic
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 _LITTLE_REUSE = 0.2
 _WORTH_CACHING = 0.25

@@ -5,7 +5,7 @@ from typing import Any
 import pyarrow as pa
 
 from prefixflow.pipeline.answers.schema import JsonSchema, resolve, types_of
-from prefixflow.pipeline.prompts.template import to_json
+from prefixflow.pipeline.templates.template import to_json
 
 _JSON = pa.large_string()
 """Tells JSON text from a string."""

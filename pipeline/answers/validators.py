@@ -10,7 +10,7 @@ import pyarrow as pa
 from pydantic import BaseModel, ValidationError
 
 from prefixflow.pipeline.answers.structs import arrow_type, to_cell
-from prefixflow.pipeline.prompts.template import to_json
+from prefixflow.pipeline.templates.template import to_json
 from prefixflow.pipeline.records import Entry
 
 

@@ -7,7 +7,7 @@ meets under it, wherever they are copied to.
 import sqlite3
 
 from prefixflow.pipeline.caches.database import Database
-from prefixflow.pipeline.model import ModelInfo
+from prefixflow.pipeline.backends.engine.checkpoint import ModelInfo
 
 
 def as_cached(model: ModelInfo, database: Database) -> ModelInfo:

@@ -16,7 +16,7 @@ from prefixflow.pipeline.identity import result_scope
 from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.records import KEY_BYTES, Planned
 from prefixflow.pipeline.tasks.task import Ask
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 _SPACES = re.compile(r"\s+")
 

@@ -19,7 +19,7 @@ from prefixflow.engine.prefixes import PrefixKV
 from prefixflow.engine.tree import Fence, Tokens, common_length, shareable_length, tree_order
 from prefixflow.pipeline.caches.database import Database, PrefixSettings
 from prefixflow.pipeline.caches.upkeep import PREFIX_NAME_DIGITS, make_room, prefix_path
-from prefixflow.pipeline.planning.keepers import LEAST_TOKENS
+from prefixflow.pipeline.planning.kept_prefixes import LEAST_TOKENS
 
 logger = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from pydantic import (
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.caching import CachingSettings
 from prefixflow.pipeline.job.fitting import FittingSettings
-from prefixflow.pipeline.job.reading import ReadingSettings
+from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.job.sampling import SamplingSettings, as_list
 from prefixflow.pipeline.job.task import FILE_KEYS, Task, stored_name
 from prefixflow.pipeline.job.thinking import TEMPLATE_SWITCHES, ThinkingSettings

@@ -10,7 +10,7 @@ import yaml
 from prefixflow.pipeline import limits
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.yaml_schema import TAG, as_schema, prints_as_typed
-from prefixflow.pipeline.tables.untyped import Untyped
+from prefixflow.pipeline.templates.untyped import Untyped
 
 _UNTYPED = "!untyped"
 _PROMPT_KEYS = {"prompt", "system", "stop", "user", "assistant", "labels", "map_prompt", "reduce_prompt"}

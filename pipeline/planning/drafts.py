@@ -6,12 +6,12 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from prefixflow.pipeline.errors import RowError
-from prefixflow.pipeline.planning.outlook import Outlook
+from prefixflow.pipeline.planning.estimates import Outlook
 from prefixflow.pipeline.planning.row_state import Move, RowState, Waiting
 from prefixflow.pipeline.records import WAITING, Entry, Origin
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.task import Ask, RowTask
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 
 class Draft(NamedTuple):

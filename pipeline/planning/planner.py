@@ -22,10 +22,10 @@ from prefixflow.pipeline.planning.sorter import TreeSorter
 from prefixflow.pipeline.planning.traffic import TrafficLog
 from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.records import TOKEN_BYTES, WAITING, Entry, Planned
-from prefixflow.pipeline.results.failures import Failures
+from prefixflow.pipeline.planning.failures import Failures
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.task import Ask
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 Settle = Callable[[list[Entry]], None]
 Source = Callable[[list[Planned], Mapping[int, Draft]], list[Entry]]

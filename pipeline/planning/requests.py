@@ -15,7 +15,7 @@ from prefixflow.pipeline.prompts.encoding import encode_shared
 from prefixflow.pipeline.records import Entry, Planned
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.task import Ask, RowTask, StandaloneTask
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 _BATCH_REQUESTS = 16_384
 _BATCH_CHARACTERS = 16 << 20

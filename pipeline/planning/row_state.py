@@ -10,7 +10,7 @@ from prefixflow.pipeline.records import WAITING, Entry
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.references import References
 from prefixflow.pipeline.tasks.task import Ask, RowTask
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from prefixflow.pipeline.planning.requests import encode_prompts, plan_batches
 from prefixflow.pipeline.planning.row_state import Waiting
 from prefixflow.pipeline.records import Entry, Planned
 from prefixflow.pipeline.tasks.task import Ask
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 
 def prompts_of(workload: Workload, index: int) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from prefixflow.pipeline.prompts.layout import paragraphs
 from prefixflow.pipeline.prompts.messages import Message, Tool, calls_as_text, is_prefilled
-from prefixflow.pipeline.prompts.template import to_json
+from prefixflow.pipeline.templates.template import to_json
 
 Probing = Callable[[Sequence[Message], Sequence[Tool]], str]
 """Gives the prompt, or nothing if the template refuses."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from prefixflow.pipeline import limits
 from prefixflow.pipeline.errors import RowError
-from prefixflow.pipeline.prompts.template import to_json
+from prefixflow.pipeline.templates.template import to_json
 from prefixflow.pipeline.tables.rows import describe
 
 Message = dict[str, Any]

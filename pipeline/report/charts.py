@@ -8,7 +8,7 @@ from typing import Any
 import vl_convert
 from markupsafe import Markup
 
-from prefixflow.pipeline.costs.bills import known_scenarios, money
+from prefixflow.pipeline.prices.bills import known_scenarios, money
 
 Spec = dict[str, Any]
 Rows = Sequence[Mapping[str, Any]]

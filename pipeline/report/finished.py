@@ -16,10 +16,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from prefixflow.pipeline.advice.warnings import price_warnings
-from prefixflow.pipeline.costs.bills import as_billed, bill, describe, money
-from prefixflow.pipeline.costs.prices import Price, load_prices
+from prefixflow.pipeline.prices.bills import as_billed, bill, describe, money
+from prefixflow.pipeline.prices.catalog import Price, load_prices
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.options import Pricing
+from prefixflow.pipeline.job.options import Pricing
 from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.records import WITHHELD
 from prefixflow.pipeline.results.columns import CACHE_LEVELS

@@ -10,11 +10,11 @@ from typing import Any
 import jinja2
 import polars as pl
 
-from prefixflow.pipeline.costs.bills import money
+from prefixflow.pipeline.prices.bills import money
 from prefixflow.pipeline.errors import JobError, RunError
 from prefixflow.pipeline.figures import share
-from prefixflow.pipeline.options import Pricing
-from prefixflow.pipeline.paths import locate
+from prefixflow.pipeline.job.options import Pricing
+from prefixflow.pipeline.templates.paths import locate
 from prefixflow.pipeline.report import charts
 from prefixflow.pipeline.report.finished import FinishedRun
 from prefixflow.pipeline.store.durable import TABLE_METADATA, durable

@@ -23,7 +23,7 @@ import pyarrow.csv
 from xlsxwriter import Workbook
 from xlsxwriter.exceptions import FileCreateError
 
-from prefixflow.pipeline.options import ExportFormat
+from prefixflow.pipeline.job.options import ExportFormat
 from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.store.durable import durable
 from prefixflow.pipeline.tables.arrow import ParquetSource, python_rows, python_values

@@ -13,12 +13,12 @@ import pyarrow.parquet as pq
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import RowError
-from prefixflow.pipeline.openai.responses import batch_files
+from prefixflow.pipeline.results.batch_replies import batch_files
 from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.records import WAITING, WITHHELD, Entry
 from prefixflow.pipeline.results.amortize import Numbers, amortize
 from prefixflow.pipeline.results.columns import CACHE_LEVELS, LEDGER_SCHEMA, TOKEN_COLUMNS
-from prefixflow.pipeline.results.failures import Failures
+from prefixflow.pipeline.planning.failures import Failures
 from prefixflow.pipeline.results.metrics import Quality
 from prefixflow.pipeline.store.durable import TABLE_METADATA, durable
 from prefixflow.pipeline.store.folder import RunFolder
@@ -26,7 +26,7 @@ from prefixflow.pipeline.store.rounds import Round
 from prefixflow.pipeline.tables.mixed import as_kept
 from prefixflow.pipeline.tables.rows import read_rows
 from prefixflow.pipeline.tasks.expected import expected_of
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 logger = logging.getLogger(__name__)
 

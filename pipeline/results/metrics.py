@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.prompts.messages import without_nulls
-from prefixflow.pipeline.prompts.template import to_json
+from prefixflow.pipeline.templates.template import to_json
 from prefixflow.pipeline.tasks.expected import read_expected
 
 _CONFUSIONS = 10

@@ -7,10 +7,10 @@ from typing import Any
 
 from prefixflow.pipeline.identity import job_keys
 from prefixflow.pipeline.results.merge import Merge
-from prefixflow.pipeline.store.effort import elapsed
+from prefixflow.pipeline.worker_stats import elapsed
 from prefixflow.pipeline.store.folder import now
 from prefixflow.pipeline.store.rounds import Round
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 _PACKAGES = ("prefixflow", "torch", "transformers", "tokenizers")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from prefixflow.pipeline.identity import Parts, ending_parts, job_parts, model_parts
 from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 _REDUCE = "a task's 'reduce'"
 """A run that lacks this part dates from when `all` was the default, which its other parts therefore leave out."""

@@ -14,7 +14,7 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.options import ExportFormat
+from prefixflow.pipeline.job.options import ExportFormat
 from prefixflow.pipeline.store.durable import durable, is_whole_parquet, read_json, write_json
 from prefixflow.pipeline.store.fingerprint import Fingerprint
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from prefixflow.pipeline.paths import locate
+from prefixflow.pipeline.templates.paths import locate
 from prefixflow.pipeline.store.remote import RemotePlace
 from prefixflow.pipeline.urls import Url
 

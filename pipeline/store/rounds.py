@@ -14,19 +14,19 @@ import pyarrow.parquet as pq
 
 from prefixflow.pipeline.advice.warnings import job_warnings
 from prefixflow.pipeline.planning.front_coding import read_requests, write_requests
-from prefixflow.pipeline.planning.keepers import Keepers
+from prefixflow.pipeline.planning.kept_prefixes import Keepers
 from prefixflow.pipeline.planning.planner import Planner, Source
 from prefixflow.pipeline.planning.shards import SHARD_SECONDS, Shard, cut_shards, most_requests
 from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.records import Entry, Planned
 from prefixflow.pipeline.store.durable import durable, is_whole_parquet, read_json, write_json
-from prefixflow.pipeline.store.effort import Effort
-from prefixflow.pipeline.store.entries import entry_writer, has_errors, in_input_order, read_efforts
-from prefixflow.pipeline.store.followers import answered_followers
-from prefixflow.pipeline.store.salvage import Salvage
+from prefixflow.pipeline.worker_stats import Effort
+from prefixflow.pipeline.store.answer_files import entry_writer, has_errors, in_input_order, read_efforts
+from prefixflow.pipeline.store.duplicates import answered_followers
+from prefixflow.pipeline.store.earlier_answers import Salvage
 from prefixflow.pipeline.store.shard_answers import ShardAnswers, begun_shards
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 logger = logging.getLogger(__name__)
 

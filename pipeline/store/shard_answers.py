@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from prefixflow.pipeline.records import Entry
 from prefixflow.pipeline.store.durable import is_whole_parquet
-from prefixflow.pipeline.store.effort import Effort
-from prefixflow.pipeline.store.entries import entry_table, read_efforts, read_entries, write_entries
+from prefixflow.pipeline.worker_stats import Effort
+from prefixflow.pipeline.store.answer_files import entry_table, read_efforts, read_entries, write_entries
 
 
 class ShardAnswers:

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.job.reading import ReadingSettings
+from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.header import (
     FIRST_ROWS,
     NO_HEADER,
@@ -26,7 +26,7 @@ from prefixflow.pipeline.tables.header import (
 from prefixflow.pipeline.tables.records import Record, RecordSource
 from prefixflow.pipeline.tables.source import ORIGIN, Source
 from prefixflow.pipeline.tables.streams import open_text
-from prefixflow.pipeline.tables.untyped import untyped_field
+from prefixflow.pipeline.templates.untyped import untyped_field
 
 _SAMPLE_CHARACTERS = 1 << 17
 _SET_SEPARATOR = "set 'separator' (or --separator)"

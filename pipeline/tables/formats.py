@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from prefixflow.pipeline.job.reading import ReadingSettings
+from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.arrow import IpcSource, ParquetSource
 from prefixflow.pipeline.tables.delimited import read_csv, read_tsv
 from prefixflow.pipeline.tables.json_files import read_json, read_json_lines

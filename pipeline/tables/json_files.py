@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.job.reading import ReadingSettings
+from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.records import Record, RecordSource, is_text
 from prefixflow.pipeline.tables.source import Source
 from prefixflow.pipeline.tables.streams import open_text, undecodable

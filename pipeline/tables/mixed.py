@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.tables.arrow import python_values
-from prefixflow.pipeline.tables.untyped import is_untyped, untyped_field
+from prefixflow.pipeline.templates.untyped import is_untyped, untyped_field
 
 _KEPT = b"prefixflow.kept"
 """In a field's metadata: the plain type that the column has in the results."""

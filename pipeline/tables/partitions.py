@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from prefixflow.pipeline.tables.names import template_name, template_names
 from prefixflow.pipeline.tables.source import Source
-from prefixflow.pipeline.tables.untyped import untyped_field
+from prefixflow.pipeline.templates.untyped import untyped_field
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 

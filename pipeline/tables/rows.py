@@ -14,7 +14,7 @@ from prefixflow.pipeline.tables.cells import cell_values
 from prefixflow.pipeline.tables.mixed import untyped_files
 from prefixflow.pipeline.tables.source import FAULT, LINE
 from prefixflow.pipeline.tables.table import FILE
-from prefixflow.pipeline.tables.untyped import Untyped
+from prefixflow.pipeline.templates.untyped import Untyped
 
 
 @dataclass(frozen=True, slots=True)

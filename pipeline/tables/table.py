@@ -17,8 +17,8 @@ import polars as pl
 import pyarrow as pa
 
 from prefixflow.pipeline.errors import JobError, suggestion
-from prefixflow.pipeline.job.reading import ReadingSettings
-from prefixflow.pipeline.paths import locate
+from prefixflow.pipeline.tables.reading import ReadingSettings
+from prefixflow.pipeline.templates.paths import locate
 from prefixflow.pipeline.tables.arrow import MemorySource, python_rows, python_values
 from prefixflow.pipeline.tables.finding import fetch_files, find_files
 from prefixflow.pipeline.tables.formats import READERS, TEXT_ENDINGS, ending

@@ -11,7 +11,7 @@ import pyarrow as pa
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.job.reading import ReadingSettings
+from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.header import (
     FIRST_ROWS,
     NO_HEADER,
@@ -23,7 +23,7 @@ from prefixflow.pipeline.tables.header import (
 )
 from prefixflow.pipeline.tables.records import Record, RecordSource, field_of
 from prefixflow.pipeline.tables.source import ORIGIN, Source
-from prefixflow.pipeline.tables.untyped import is_untyped, untyped_field
+from prefixflow.pipeline.templates.untyped import is_untyped, untyped_field
 
 _EXACT = 2**53
 _INDEXES = ("xl/workbook.xml", "xl/_rels/workbook.xml.rels")

@@ -6,11 +6,11 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple, Self
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.fitting.questions import may_find_nothing
+from prefixflow.pipeline.tasks.fitting.questions import may_find_nothing
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.openai.task import BatchFileTask
-from prefixflow.pipeline.options import Options
+from prefixflow.pipeline.tasks.batch_file.task import BatchFileTask
+from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.tables.names import template_name
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tasks.items import Item, ItemColumn, read_items

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from prefixflow.pipeline.errors import JobError, suggestion
-from prefixflow.pipeline.prompts.condition import Condition
-from prefixflow.pipeline.prompts.template import Template
-from prefixflow.pipeline.tables.untyped import Untyped
+from prefixflow.pipeline.templates.condition import Condition
+from prefixflow.pipeline.templates.template import Template
+from prefixflow.pipeline.templates.untyped import Untyped
 
 
 class Reference(NamedTuple):

@@ -12,18 +12,18 @@ from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.answers.grammar import check_schema
 from prefixflow.pipeline.answers.labels import check_labels
 from prefixflow.pipeline.errors import JobError, RowError
-from prefixflow.pipeline.fitting.conversations import fit_conversation
-from prefixflow.pipeline.fitting.window import Window
+from prefixflow.pipeline.tasks.fitting.conversations import fit_conversation
+from prefixflow.pipeline.tasks.fitting.window import Window
 from prefixflow.pipeline.job.sampling import SamplingSettings
 from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.options import Options
+from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.prompts.chat import ChatFormat
 from prefixflow.pipeline.prompts.layout import paragraphs
 from prefixflow.pipeline.prompts.messages import Message, canonical_tools, check_messages, without_nulls
 from prefixflow.pipeline.tables.names import template_names
 from prefixflow.pipeline.tables.rows import Row, describe
 from prefixflow.pipeline.tables.table import Table
-from prefixflow.pipeline.tables.untyped import Untyped, is_untyped
+from prefixflow.pipeline.templates.untyped import Untyped, is_untyped
 from prefixflow.pipeline.tasks.outputs import TextOutput
 from prefixflow.pipeline.tasks.task import ROW_TEXT, Program, StandaloneTask, ask_for, text_before_row
 from prefixflow.pipeline.validation import explain

@@ -17,7 +17,7 @@ from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.references import References
 
 if TYPE_CHECKING:
-    from prefixflow.pipeline.fitting.window import Claim, Window
+    from prefixflow.pipeline.tasks.fitting.window import Claim, Window
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,25 +11,25 @@ from typing import Any, NamedTuple, Self
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import JobError, RowError, suggestion
-from prefixflow.pipeline.fitting.documents import DocumentFitter
-from prefixflow.pipeline.fitting.earlier_turns import fit_earlier_turns, reserved_tokens
-from prefixflow.pipeline.fitting.note_prompts import NotePrompts
-from prefixflow.pipeline.fitting.notes import span_of
-from prefixflow.pipeline.fitting.rankers import check_embedder
-from prefixflow.pipeline.fitting.support import holds_answer
-from prefixflow.pipeline.fitting.window import Claim, Window
+from prefixflow.pipeline.tasks.fitting.documents import DocumentFitter
+from prefixflow.pipeline.tasks.fitting.earlier_turns import fit_earlier_turns, reserved_tokens
+from prefixflow.pipeline.tasks.fitting.note_prompts import NotePrompts
+from prefixflow.pipeline.tasks.fitting.notes import span_of
+from prefixflow.pipeline.tasks.fitting.rankers import check_embedder
+from prefixflow.pipeline.tasks.fitting.support import holds_answer
+from prefixflow.pipeline.tasks.fitting.window import Claim, Window
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.spec import Job, Layout
 from prefixflow.pipeline.prompts.chat import ChatFormat
-from prefixflow.pipeline.prompts.condition import Condition
+from prefixflow.pipeline.templates.condition import Condition
 from prefixflow.pipeline.prompts.layout import Parts, lay_out, paragraphs
 from prefixflow.pipeline.prompts.messages import canonical_tools, check_messages
-from prefixflow.pipeline.prompts.template import ESCAPE, Template, to_json
+from prefixflow.pipeline.templates.template import ESCAPE, Template, to_json
 from prefixflow.pipeline.records import Entry
 from prefixflow.pipeline.tables.names import template_name, template_names
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tables.table import Table
-from prefixflow.pipeline.tables.untyped import as_untyped, is_untyped
+from prefixflow.pipeline.templates.untyped import as_untyped, is_untyped
 from prefixflow.pipeline.tasks.examples import as_turns, examples_of
 from prefixflow.pipeline.tasks.expected import plain_text
 from prefixflow.pipeline.tasks.kinds import Kind

@@ -11,7 +11,7 @@ import pytest
 
 from prefixflow.pipeline import run_job
 from tests.cli import victim
-from tests.pipeline.fitting.texts import report
+from tests.pipeline.tasks.fitting.texts import report
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks after importing torch")
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from prefixflow.pipeline import RunError
-from prefixflow.pipeline.run import Run
+from prefixflow.pipeline.run.steps import Run
 
 HOSTILE = "[/bold] :smile: \x1b[2J\x9b0m\u202e"
 SHOWN = r"[/bold] :smile: \x1b[2J\x9b0m\u202e"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 _SLOW_IMPORTS = [
     "prefixflow.cli.outcome",
-    "prefixflow.pipeline.run",
+    "prefixflow.pipeline.run.steps",
     "prefixflow.engine.engine",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",

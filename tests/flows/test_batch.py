@@ -15,7 +15,7 @@ from prefect.settings import temporary_settings
 from prefixflow.flows import FailedRowsError, batch_flow
 from prefixflow.flows.server import TemporaryServer
 from prefixflow.pipeline import Job, JobError, RunError, run_job
-from prefixflow.pipeline.run import Run
+from prefixflow.pipeline.run.steps import Run
 from prefixflow.pipeline.store.rounds import Round
 from tests.tiny import save_model
 

@@ -11,7 +11,7 @@ from prefixflow.cli.outcome import print_outcome
 from prefixflow.flows import batch_flow
 from prefixflow.pipeline import Job, RunError, plan_job, report_runs, run_job
 from prefixflow.pipeline.records import WITHHELD, Entry
-from prefixflow.pipeline.workers.worker import Worker
+from prefixflow.pipeline.backends.engine.worker import Worker
 
 MARKER, PUBLIC = "quokka", "wombat"
 OWN = ("results.", "ledger.", "work")
@@ -91,7 +91,7 @@ def test_a_run_that_stops_early_quotes_no_sensitive_row(tiny_model, tmp_path, mo
         return Entry(**request.origin(), error_code="invalid_answer", error=MARKER, prompt_tokens=1)
 
     monkeypatch.setattr(Worker, "_entry", fail)
-    monkeypatch.setattr("prefixflow.pipeline.early_stop._PATIENCE", 1)
+    monkeypatch.setattr("prefixflow.pipeline.run.early_stop._PATIENCE", 1)
     job = Job(model=tiny_model, input=pl.DataFrame({"prompt": ["a", "b"], "sensitive": True}), max_tokens=1)
     with pytest.raises(RunError, match=r"invalid_answer \(the rows are sensitive\)"):
         run_job(job, tmp_path / "out", shard_rows=1, kv_memory="4MB")

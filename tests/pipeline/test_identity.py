@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from prefixflow.pipeline import Job, JobError, run_job
 from prefixflow.pipeline.caches import prefixes
 from tests.adapters import save_adapter
-from tests.pipeline.fitting.texts import report
+from tests.pipeline.tasks.fitting.texts import report
 from tests.tiny import CHATML, save_model
 
 MONDAY = datetime.date(2031, 3, 3)
@@ -26,7 +26,7 @@ TEMPLATE = CHATML + "{{ mood }}{{ strftime_now('%a') }}"
 def clock(monkeypatch):
     clock = SimpleNamespace(day=MONDAY)
     calendar = SimpleNamespace(date=SimpleNamespace(today=lambda: clock.day))
-    monkeypatch.setattr("prefixflow.pipeline.workload.datetime", calendar)
+    monkeypatch.setattr("prefixflow.pipeline.run.checked_job.datetime", calendar)
     return clock
 
 
@@ -153,7 +153,7 @@ def test_answers_from_before_an_end_token_was_corrected_are_made_again(make_job,
     job = make_job({"prompt": ["Who?", "When?"]}, model=save_model(tmp_path / "model", eos_token_id=[0]))
     with pytest.MonkeyPatch.context() as patch:
         # As 457fd3c did, which knew only the generation config's.
-        patch.setattr("prefixflow.pipeline.model.missing_end_tokens", lambda *_: set())
+        patch.setattr("prefixflow.pipeline.backends.engine.checkpoint.missing_end_tokens", lambda *_: set())
         earlier = run(job, cache="all")
         assert set(run(job, cache="all").ledger["cache"]) == {"exact"}
     with pytest.raises(JobError, match="the tokens that end an answer"):

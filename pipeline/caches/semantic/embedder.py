@@ -6,7 +6,7 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from prefixflow.pipeline.fitting.rankers import load_embedder
+from prefixflow.pipeline.tasks.fitting.rankers import load_embedder
 
 Cells = tuple[str, ...]
 Vectors = NDArray[np.float32]

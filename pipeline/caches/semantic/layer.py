@@ -13,11 +13,11 @@ from prefixflow.pipeline.caches.semantic.own_model import choose_verifier
 from prefixflow.pipeline.caches.semantic.store import NeighborStore
 from prefixflow.pipeline.caches.semantic.subjects import Subject, subjects_of
 from prefixflow.pipeline.job.semantic import SemanticSettings
-from prefixflow.pipeline.model import ModelInfo
+from prefixflow.pipeline.backends.engine.checkpoint import ModelInfo
 from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.planner import Source
 from prefixflow.pipeline.records import WAITING, Entry, Planned
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 Embedded = tuple[Subject, Vectors]
 

@@ -15,8 +15,8 @@ from prefixflow.pipeline.planning.requests import plan_batches
 from prefixflow.pipeline.records import TOKEN_BYTES, Entry, Origin, Planned
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.task import ask_for
-from prefixflow.pipeline.workers.worker import Call, Worker, WorkerSettings
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.backends.engine.worker import Call, Worker, WorkerSettings
+from prefixflow.pipeline.run.checked_job import Workload
 
 _QUESTION = "First text: {}\nSecond text: {}\nDo the two texts mean the same? Answer yes or no."
 _YES_OR_NO = Decoding(labels=("yes", "no"), scores=True)

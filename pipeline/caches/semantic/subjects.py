@@ -9,14 +9,14 @@ from typing import NamedTuple
 from prefixflow.pipeline.answers.decoding import load_decoding
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.identity import result_scope
-from prefixflow.pipeline.model import ModelInfo
+from prefixflow.pipeline.backends.engine.checkpoint import ModelInfo
 from prefixflow.pipeline.planning.drafts import Draft
-from prefixflow.pipeline.prompts.template import to_json
+from prefixflow.pipeline.templates.template import to_json
 from prefixflow.pipeline.records import Planned
 from prefixflow.pipeline.tables.names import template_name, template_names
 from prefixflow.pipeline.tasks.task import Ask
 from prefixflow.pipeline.tasks.templated import TemplatedTask
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 
 class Subject(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from prefixflow.engine.attention.backend import Scoring
 from prefixflow.engine.attention.reference import ReferenceAttention
 from prefixflow.engine.kv import LayerShape
-from prefixflow.engine.models.ops import Rotation
+from prefixflow.engine.ops import Rotation
 from prefixflow.engine.slots import Extent
 from prefixflow.engine.step import StepBuilder
 from prefixflow.engine.tree import Node

@@ -24,7 +24,7 @@ from prefixflow.engine.attention.tiled import TiledAttention
 from prefixflow.engine.attention.tiles import ITEM_FIELDS, TilePlan
 from prefixflow.engine.kernels.layers import TritonOps
 from prefixflow.engine.kv import LayerKV, LayerShape
-from prefixflow.engine.models.ops import Norm, Rotation
+from prefixflow.engine.ops import Norm, Rotation
 
 TOKENS = 5
 META = torch.device("meta")

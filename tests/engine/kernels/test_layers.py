@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from prefixflow.engine.kv import LayerKV, LayerShape
-from prefixflow.engine.models.ops import Norm, Rotation, TorchOps
+from prefixflow.engine.ops import Norm, Rotation, TorchOps
 from tests.engine.devices import KERNEL_DEVICES
 
 pytest.importorskip("triton")

@@ -12,7 +12,7 @@ from prefixflow.engine.attention.tile_shapes import Card
 from prefixflow.engine.attention.tiles import Tiling
 from prefixflow.engine.child import Child
 from prefixflow.engine.kv import LayerShape
-from prefixflow.engine.models.ops import TorchOps
+from prefixflow.engine.ops import TorchOps
 from prefixflow.engine.runners import startup
 from tests.engine.devices import KERNEL_DEVICES
 from tests.engine.oracle import generated

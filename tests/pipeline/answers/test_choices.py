@@ -8,7 +8,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 
 from prefixflow.engine import Completion
 from prefixflow.engine.decoding.decoder import Reading
-from prefixflow.pipeline.answers.decoders import Decoders
+from prefixflow.pipeline.backends.engine.decoders import Decoders
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
 

@@ -6,7 +6,7 @@ import pytest
 from prefixflow.engine import Request
 from prefixflow.engine.decoding.decoder import AS_PROMISED, Reading
 from prefixflow.engine.request import Generation
-from prefixflow.pipeline.answers.decoders import Decoders
+from prefixflow.pipeline.backends.engine.decoders import Decoders
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.answers.thoughts import ThoughtFitter
 from prefixflow.pipeline.errors import RowError

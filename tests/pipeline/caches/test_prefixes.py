@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from prefixflow.pipeline.caches import prefixes
-from tests.pipeline.fitting.texts import report
+from tests.pipeline.tasks.fitting.texts import report
 
 SYSTEM = report(16)
 

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from prefixflow.pipeline import plan_job, report_runs
-from tests.pipeline.fitting.texts import report
+from tests.pipeline.tasks.fitting.texts import report
 from tests.pipeline.oracle import chat_ids, prefixes, turns
 
 

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from prefixflow.pipeline import JobError
-from tests.pipeline.fitting.texts import report
+from tests.pipeline.tasks.fitting.texts import report
 from tests.tiny import CHATML, build_tokenizer, save_model
 
 TEXTS = ["The rent is due.", "The roof is dry.", "The order has not arrived."]

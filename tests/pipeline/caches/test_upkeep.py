@@ -8,7 +8,7 @@ import pytest
 
 from prefixflow.pipeline import JobError, RunError
 from prefixflow.pipeline.caches import database as databases
-from prefixflow.pipeline.caches.commands import cache_stats, clear_cache, prune_cache
+from prefixflow.pipeline.commands.cache import cache_stats, clear_cache, prune_cache
 from prefixflow.pipeline.caches.database import CacheSettings, Database
 from prefixflow.pipeline.caches.results import ResultStore
 from prefixflow.pipeline.caches.upkeep import make_room

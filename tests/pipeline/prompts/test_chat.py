@@ -102,7 +102,7 @@ def test_run_resumed_on_another_day_keeps_its_date(make_job, run, model_with, tm
     job = make_job([{"prompt": "a"}], model=model, template_date="run")
     before = run(job, tmp_path / "run").results["output"]
     clock = SimpleNamespace(date=SimpleNamespace(today=lambda: datetime.date(2999, 1, 1)))
-    monkeypatch.setattr("prefixflow.pipeline.workload.datetime", clock)
+    monkeypatch.setattr("prefixflow.pipeline.run.checked_job.datetime", clock)
     for name in ("summary.json", "work/round-0/plan.json", "work/round-0/answers-00000.parquet"):
         (tmp_path / "run" / name).unlink()
     assert run(job, tmp_path / "run").results["output"].equals(before)

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from prefixflow.pipeline import Job, JobError, compare_job, report_runs
-from prefixflow.pipeline.compare import _same_answers
+from prefixflow.pipeline.commands.compare import _same_answers
 from prefixflow.pipeline.results.result import RunResult
 
 
@@ -61,7 +61,7 @@ def test_a_comparison_stays_until_one_with_overwrite_is_finished(job, tmp_path):
     with pytest.raises(JobError, match="holds a comparison: replace it with --overwrite"):
         compare_job(job, tmp_path)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("prefixflow.pipeline.run.Run.answer", stop)
+        patch.setattr("prefixflow.pipeline.run.steps.Run.answer", stop)
         compare_job(job, tmp_path, overwrite=True, kv_memory="4MB")
     assert json.loads((tmp_path / "compare.json").read_text()) == first and (tmp_path / "report.html").exists()
     second = compare_job(job, tmp_path, limit=2, kv_memory="4MB", overwrite=True)

@@ -4,8 +4,8 @@ import polars as pl
 import pytest
 
 from prefixflow.pipeline import JobError
-from prefixflow.pipeline.options import Options
-from prefixflow.pipeline.run import Run
+from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.run.steps import Run
 from tests.pipeline.oracle import nested_prompts
 from tests.tiny import save_model
 

@@ -12,7 +12,7 @@ import pytest
 from prefixflow.engine import Engine, EngineError
 from prefixflow.pipeline import JobError
 from prefixflow.pipeline.urls import Url
-from tests.pipeline.fitting.texts import report
+from tests.pipeline.tasks.fitting.texts import report
 
 ROWS = {"prompt": ["One.", "Two.", report(18)]}
 """The last one fails for want of KV memory in the first run."""

@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 from prefixflow.pipeline.store.rounds import Round
-from tests.pipeline.fitting.texts import report
+from tests.pipeline.tasks.fitting.texts import report
 
 ANSWERS = ["row", "task", "text", "prompt_tokens", "completion_tokens"]
 TASKS = {"gist": "Gist?", "why": "Why {{ gist }}?"}
@@ -16,9 +16,9 @@ def job(make_job):
 @pytest.fixture
 def stopped(job, run, monkeypatch):
     """Runs the job, which is one shard, until so many parts of it are stored."""
-    monkeypatch.setattr("prefixflow.pipeline.workers.answering.SAVE_SECONDS", 0)
-    monkeypatch.setattr("prefixflow.pipeline.workers.answering._SLOW_SAVE_SECONDS", 0)
-    monkeypatch.setattr("prefixflow.pipeline.workers.worker._REPORT_SECONDS", 0)
+    monkeypatch.setattr("prefixflow.pipeline.run.answering.SAVE_SECONDS", 0)
+    monkeypatch.setattr("prefixflow.pipeline.run.answering._SLOW_SAVE_SECONDS", 0)
+    monkeypatch.setattr("prefixflow.pipeline.backends.engine.worker._REPORT_SECONDS", 0)
     store_part = Round.store_part
 
     def stop(output, parts, **options):

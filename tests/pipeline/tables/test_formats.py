@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefixflow.pipeline import JobError, plan_job
-from prefixflow.pipeline.job.reading import ReadingSettings
+from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.rows import read_rows
 from prefixflow.pipeline.tables.table import Table
 

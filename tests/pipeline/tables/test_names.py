@@ -2,9 +2,9 @@ import pyarrow as pa
 import pytest
 
 from prefixflow.pipeline import JobError, plan_job
-from prefixflow.pipeline.options import Options
+from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.tables.table import Table
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 
 NAMES = {
     " Customer  Name\xa0": "customer_name",

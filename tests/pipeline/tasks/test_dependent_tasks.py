@@ -5,9 +5,9 @@ import pytest
 
 from prefixflow.engine import Engine
 from prefixflow.pipeline import JobError, plan_job
-from prefixflow.pipeline.options import Options
+from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.store.rounds import Round
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.run.checked_job import Workload
 from tests.pipeline.oracle import chat_ids
 from tests.tiny import SENTENCES
 

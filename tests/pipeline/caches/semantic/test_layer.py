@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from prefixflow.pipeline import Job
-from prefixflow.pipeline.caches.commands import cache_stats, clear_cache
+from prefixflow.pipeline.commands.cache import cache_stats, clear_cache
 from prefixflow.pipeline.caches.semantic import store
 from prefixflow.pipeline.caches.semantic.index import VectorIndex
 from prefixflow.pipeline.errors import JobError

@@ -1,8 +1,8 @@
 import pytest
 
 from prefixflow.pipeline.caches.semantic.own_model import model_doubts
-from prefixflow.pipeline.options import Options
-from prefixflow.pipeline.workload import Workload
+from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.run.checked_job import Workload
 
 
 def test_an_isolated_verifier_doubts_alike_with_no_engine_in_this_process(make_job, meter):

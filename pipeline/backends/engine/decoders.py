@@ -1,0 +1,182 @@
+"""From a stored decoding to the engine's decoder, and from its completion back to an answer."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from itertools import pairwise
+
+from prefixflow.engine import Completion
+from prefixflow.engine.decoding.constrained import ConstrainedDecoder
+from prefixflow.engine.decoding.decoder import Decoder
+from prefixflow.engine.decoding.labels import LabelScores, LabelSearch, LabelTrie
+from prefixflow.engine.decoding.settings import Sampling
+from prefixflow.engine.decoding.text import TextDecoder
+from prefixflow.engine.decoding.thinking import ThinkingDecoder
+from prefixflow.engine.errors import RequestError
+from prefixflow.pipeline.answers.decoding import LONGEST_ANSWER, Decoding, load_decoding
+from prefixflow.pipeline.answers.grammar import Grammars
+from prefixflow.pipeline.answers.schema import Schema
+from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.templates.template import to_json
+from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
+
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+_SPACING = re.compile(rf"({_JSON_STRING.pattern})|([,:])|\s+")
+_LEAST_LOGPROB = -9999.0
+"""JSON has no minus infinity."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    text: str | None = None
+    probability: float | None = None
+    scores: str | None = None
+    """A JSON object of each label's share, best first, or a JSON list of each token's ranking."""
+    error: RequestError | None = None
+    reasoning: str | None = None
+
+
+class Decoders:
+    def __init__(self, tokenizer: ModelTokenizer, end_tokens: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self._end_tokens = end_tokens
+        self._decoder = lru_cache(maxsize=256)(self._build)
+        # Requests that differ only in their budgets share a grammar or a trie.
+        self._without_thought = lru_cache(maxsize=256)(lambda s: load_decoding(s).changed(thought=None).stored)
+        self._schema = lru_cache(maxsize=256)(lambda stored: Schema(load_decoding(stored).json_schema))
+
+    def decoder(self, stored: str, max_tokens: int, seed: int) -> Decoder:
+        """`max_tokens` is for the thought and the answer together."""
+        decoding = load_decoding(stored)
+        if not (thought := decoding.thought):
+            return self._answer_decoder(stored, max_tokens, seed)
+        return ThinkingDecoder(
+            answer=self._answer_decoder(self._without_thought(stored), max_tokens - decoding.thought_tokens, seed),
+            sampling=replace(_sampling(decoding), max_tokens=thought.budget, seed=seed),
+            end_tokens=self._end_tokens,
+            closings=thought.closings,
+            find_closing=partial(self._find_closing, thought.mark),
+        )
+
+    def outcome(self, stored: str, completion: Completion, must_end: bool = False) -> Outcome:
+        if completion.error:
+            return Outcome(error=completion.error)
+        if not (thought := load_decoding(stored).thought):
+            return self._answer_outcome(stored, completion, must_end)
+        # A mark that is a control token is not decoded.
+        reasoning = self._text(completion.thought).rstrip().removesuffix(thought.mark).strip()
+        return replace(self._answer_outcome(self._without_thought(stored), completion, must_end), reasoning=reasoning)
+
+    def _answer_decoder(self, stored: str, max_tokens: int, seed: int) -> Decoder:
+        decoder = self._decoder(stored)
+        if isinstance(decoder, TextDecoder):
+            return replace(decoder, sampling=replace(decoder.sampling, max_tokens=max_tokens, seed=seed))
+        return decoder
+
+    def _answer_outcome(self, stored: str, completion: Completion, must_end: bool) -> Outcome:
+        decoding = load_decoding(stored)
+        if decoding.labels:
+            return _label_outcome(decoding.labels, completion.label_logprobs, decoding.scores)
+        spell = self._continuation if decoding.continues else self._text
+        text = whole = spell(completion.tokens)
+        if decoding.json_schema is None:
+            text = text[: min((text.find(stop) for stop in decoding.stop or () if stop in text), default=None)]
+        rankings = None if decoding.logprobs is None else self._rankings(completion, spell, text, text != whole)
+        if completion.finish_reason == "length" and (must_end or decoding.json_schema is not None):
+            return Outcome(text, error=_cut_off(decoding, len(completion.tokens)))
+        if decoding.json_schema is None:
+            return Outcome(text, scores=rankings)
+        if decoding.is_label_list:
+            return Outcome(to_json([json.loads(label) for label in dict.fromkeys(_JSON_STRING.findall(text))]))
+        fault = self._schema(stored).fault(text)
+        error = RequestError("invalid_answer", f"the answer {fault}") if fault else None
+        # Log-probabilities belong to the tokens as they were written.
+        return Outcome(text if rankings else _respaced(text), scores=rankings, error=error)
+
+    def _rankings(self, completion: Completion, spell: Callable[[Sequence[int]], str], text: str, is_cut: bool) -> str:
+        """For each token that made `text`, pairs of bytes in hexadecimal and a log-probability."""
+        tokens = [token for token in completion.tokens if token not in self._end_tokens]
+        while is_cut and tokens and spell(tokens[:-1]).startswith(text):  # It only began a stop string.
+            tokens.pop()
+        return to_json(
+            [
+                [(self._grammars.spelling(token).hex(), max(logprob, _LEAST_LOGPROB)) for token, logprob in ranking]
+                for ranking in completion.rankings[: len(tokens)]
+            ]
+        )
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._tokenizer, self._end_tokens)
+
+    def _build(self, stored: str) -> Decoder:
+        decoding = load_decoding(stored)
+        if decoding.label_tokens:
+            if not self._end_tokens:
+                raise JobError("a label is scored with the token that ends it, but the model names no end token")
+            return (LabelScores if decoding.scores else LabelSearch)(LabelTrie(decoding.label_tokens, self._end_tokens))
+        sampling = _sampling(decoding)
+        if decoding.json_schema is None:
+            return TextDecoder(
+                sampling, self._end_tokens, partial(self._has_stop, decoding.stop) if decoding.stop else None
+            )
+        schema, should_stop = dict(decoding.json_schema), None
+        if decoding.is_label_list:  # A repeat is dropped from the answer, so it must not count towards its length.
+            should_stop = partial(self._has_no_more_labels, schema.pop("maxItems"))
+        return ConstrainedDecoder(sampling, self._end_tokens, should_stop, new_matcher=self._grammars.compile(schema))
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode([token for token in tokens if token not in self._end_tokens])
+
+    def _continuation(self, tokens: Sequence[int]) -> str:
+        """With the leading space that SentencePiece drops from the start of a text."""
+        return self._text([*self._tokenizer.encode("a"), *tokens]).partition("a")[2]
+
+    def _has_stop(self, stops: list[str], tokens: Sequence[int]) -> bool:
+        # A token has at least one byte. The extra ones cover a space that decoding drops at the start.
+        reach = max(len(stop.encode()) for stop in stops) + 2
+        tail = self._tokenizer.decode(tokens[-reach:], control_tokens=True)
+        return any(stop in tail for stop in stops)
+
+    def _find_closing(self, mark: str, thought: Sequence[int]) -> int | None:
+        """The last token may run past the mark, so it gives way to the closing for what the others have written."""
+        if not self._has_stop([mark], thought):
+            return None
+        before = self._tokenizer.decode(thought[-len(mark) - 1 : -1], control_tokens=True)
+        return 1 + max(written for written in range(len(mark)) if before.endswith(mark[:written]))
+
+    def _has_no_more_labels(self, count: int, tokens: Sequence[int]) -> bool:
+        """Whether the list has every label, or goes round in a circle. After a single repeat, a new one may come."""
+        labels = _JSON_STRING.findall(self._text(tokens))
+        return len(set(labels)) == count or len(set(pairwise(labels))) < len(labels) - 1
+
+
+def _cut_off(decoding: Decoding, tokens: int) -> RequestError:
+    if decoding.json_schema is not None:
+        cause = f"the JSON was cut off after {tokens:,} tokens: raise max_tokens, or bound the schema"
+        return RequestError("json_cut_off", cause)
+    limit = "the default limit" if tokens == LONGEST_ANSWER else "all that the window leaves"
+    cause = f"the answer had not ended after {tokens:,} tokens, which is {limit}"
+    return RequestError("answer_cut_off", f"{cause}. Set max_tokens, to give it more room or to accept it cut short.")
+
+
+def _respaced(text: str) -> str:
+    """JSON on one line, with a space after each comma and colon. Its values keep their spelling."""
+    return _SPACING.sub(lambda found: found[1] or (f"{found[2]} " if found[2] else ""), text)
+
+
+def _sampling(decoding: Decoding) -> Sampling:
+    given = {name: value for name, value in decoding.given().items() if name != "stop"}
+    return Sampling(**given, logprobs=decoding.logprobs)
+
+
+def _label_outcome(labels: Sequence[str], logprobs: dict[int, float], scores: bool) -> Outcome:
+    winner, best = next(iter(logprobs.items()))
+    if not scores:
+        return Outcome(labels[winner], math.exp(best))
+    weights = {labels[label]: math.exp(logprob - best) for label, logprob in logprobs.items()}
+    total = sum(weights.values())
+    return Outcome(labels[winner], math.exp(best), to_json({label: w / total for label, w in weights.items()}))

@@ -1,0 +1,1 @@
+"""What the command line and Python call: each takes a job and options, and gives a result."""

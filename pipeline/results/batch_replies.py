@@ -1,0 +1,106 @@
+"""Writes `output.jsonl` and `errors.jsonl`, in input order."""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from prefixflow.pipeline.tasks.batch_file.lines import BatchRequest
+from prefixflow.pipeline.tasks.batch_file.task import ID, BatchFileTask
+from prefixflow.pipeline.records import Entry
+from prefixflow.pipeline.store.durable import durable
+from prefixflow.pipeline.store.folder import RunFolder
+from prefixflow.pipeline.tables.rows import read_rows
+from prefixflow.pipeline.run.checked_job import Workload
+
+AddLines = Callable[[pa.RecordBatch, Sequence[list[Entry]]], None]
+"""Takes some lines of the input, and the entries of each."""
+
+
+class _Token(NamedTuple):
+    spelling: bytes
+    logprob: float
+
+    @property
+    def text(self) -> str:
+        return self.spelling.decode(errors="backslashreplace")
+
+    def described(self) -> dict[str, Any]:
+        return {"token": self.text, "logprob": self.logprob, "bytes": list(self.spelling)}
+
+
+@contextmanager
+def batch_files(workload: Workload, folder: RunFolder, run_id: str) -> Iterator[AddLines]:
+    """For any other kind of job it writes nothing."""
+    if not isinstance(task := workload.tasks[0], BatchFileTask):
+        yield lambda *_: None
+        return
+    common = {"created": int(time.time()), "model": workload.options.model or workload.job.model}
+    with durable(folder.batch_output) as output, durable(folder.batch_errors) as errors:
+
+        def add(batch: pa.RecordBatch, rows: Sequence[list[Entry]]) -> None:
+            for row, entries in zip(read_rows([batch], task.columns), rows, strict=True):
+                name, custom_id = f"{run_id}-{entries[0].row}", row.cells[ID]
+                line = {"id": f"batch_req_{name}", ID: custom_id, "response": None, "error": None}
+                if failed := next((entry for entry in entries if entry.error_code), None):
+                    line["error"] = {"code": failed.error_code, "message": failed.error}
+                else:
+                    body = _completion(task.request(row), entries, name) | common
+                    line["response"] = {"status_code": 200, "request_id": f"req_{name}", "body": body}
+                (errors if failed else output).write(json.dumps(line, default=str).encode() + b"\n")
+
+        yield add
+
+
+def _completion(request: BatchRequest, entries: list[Entry], name: str) -> dict[str, Any]:
+    prompt, answered = sum(e.prompt_tokens for e in entries), sum(e.completion_tokens for e in entries)
+    answers = [entry for entry in entries if entry.stage == "answer"]
+    return {
+        "id": f"cmpl-{name}" if request.prompts else f"chatcmpl-{name}",
+        "object": "text_completion" if request.prompts else "chat.completion",
+        "choices": [
+            {"index": index, "finish_reason": "length" if answer.finish_reason == "length" else request.stop_reason}
+            | (_text_choice(answer) if request.prompts else _chat_choice(answer, request.function, f"{name}-{index}"))
+            for index, answer in enumerate(answers)
+        ],
+        "usage": {
+            "prompt_tokens": prompt,
+            "completion_tokens": answered,
+            "total_tokens": prompt + answered,
+            "prompt_tokens_details": {"cached_tokens": prompt - sum(entry.computed_tokens for entry in entries)},
+        },
+    }
+
+
+def _chat_choice(answer: Entry, function: str | None, name: str) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": answer.text, "refusal": None}
+    if function:
+        call = {"id": f"call_{name}", "type": "function", "function": {"name": function, "arguments": answer.text}}
+        message |= {"content": None, "tool_calls": [call]}
+    content = [
+        picked.described() | {"top_logprobs": [token.described() for token in top]}
+        for picked, *top in _rankings(answer)
+    ]
+    return {"message": message, "logprobs": {"content": content, "refusal": None} if answer.scores else None}
+
+
+def _text_choice(answer: Entry) -> dict[str, Any]:
+    rankings = _rankings(answer)
+    picked = [ranking[0] for ranking in rankings]
+    ends = list(accumulate((token.spelling for token in picked), initial=b""))
+    logprobs = {
+        "tokens": [token.text for token in picked],
+        "token_logprobs": [token.logprob for token in picked],
+        "top_logprobs": [{token.text: token.logprob for token in ranking} for ranking in rankings],
+        "text_offset": [len(before.decode(errors="ignore")) for before in ends[:-1]],
+    }
+    return {"text": answer.text, "logprobs": logprobs if answer.scores else None}
+
+
+def _rankings(answer: Entry) -> list[list[_Token]]:
+    stored = json.loads(answer.scores or "[]")
+    return [[_Token(bytes.fromhex(spelling), logprob) for spelling, logprob in ranking] for ranking in stored]

@@ -1,0 +1,1 @@
+"""A run: from a checked job, round by round, to a finished folder."""

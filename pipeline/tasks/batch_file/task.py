@@ -1,0 +1,96 @@
+"""The one task of a batch file."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from prefixflow.pipeline.answers.decoding import Decoding
+from prefixflow.pipeline.errors import JobError, RowError
+from prefixflow.pipeline.tasks.fitting.conversations import fit_conversation
+from prefixflow.pipeline.tasks.fitting.window import Window
+from prefixflow.pipeline.job.sampling import hashed_seed
+from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.tasks.batch_file.lines import BODY_FIELDS, BatchRequest, body_of, read_request
+from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.progress import counting
+from prefixflow.pipeline.prompts.chat import ChatFormat
+from prefixflow.pipeline.tables.rows import Row, read_rows
+from prefixflow.pipeline.tables.table import Table
+from prefixflow.pipeline.tasks.outputs import TextOutput
+from prefixflow.pipeline.tasks.task import ROW_TEXT, Ask, Program, StandaloneTask, ask_for, text_before_row
+
+ID = "custom_id"
+_COLUMNS = (ID, "method", "url", "body")
+_SHOWN_MODELS = 5
+
+
+def is_batch_file(job: Job, table: Table) -> bool:
+    return not job.tasks and "body" in table and (ID in table or "url" in table)
+
+
+def completed_job(job: Job, options: Options, table: Table) -> Job:
+    """The job with its id and, unless it is given, the lines' model. Raises `JobError` for a repeated id."""
+    if options.raw or job.tools or job.thinking:
+        raise JobError(
+            "a batch file's lines say what they want, so --raw, 'tools' and 'thinking' cannot be used with it"
+        )
+    columns, first_rows, models = [table.require(ID, "a batch file"), "body"], dict[str, int](), set[str]()
+    for row in counting(read_rows(table.batches(columns, options.limit), columns), "Checking ids", "lines"):
+        if (name := row.cells[ID]) is not None and (first := first_rows.setdefault(str(name), row.index)) != row.index:
+            raise JobError(f"{row.place} repeats the custom_id {name!r} of row {first}; each line needs its own")
+        with suppress(RowError):  # Planning reports it.
+            if not (options.model or job.model or len(models) > _SHOWN_MODELS) and (model := body_of(row).get("model")):
+                models.add(str(model))
+    if len(models) > 1:
+        raise JobError(f"the lines name several models ({', '.join(sorted(models))}): split the file, or pass --model")
+    return job.model_copy(update={"id": job.id or ID, "model": job.model or next(iter(models), None)})
+
+
+class BatchFileTask(StandaloneTask):
+    expected = None
+
+    def __init__(self, job: Job, options: Options, table: Table) -> None:
+        self.columns = [name for name in (*_COLUMNS, *sorted(BODY_FIELDS)) if name in table]
+        self.output = TextOutput(self.name, "finish_reason")
+        self.places: dict[str, str] = {}
+        self._long_conversations = job.long_conversations
+        self._defaults = job.request_defaults()
+        self._overrides = options.sampling_overrides
+
+    def request(self, row: Row) -> BatchRequest:
+        return read_request(row, self._defaults, self._overrides)
+
+    def program(self, row: Row, window: Window) -> Program:
+        request = self.request(row)
+        asks = [Ask(text, request.decoding, item=item, is_raw=True) for item, text in enumerate(request.prompts)]
+        if not asks:
+            ask_with = partial(ask_for, tools=request.tools, decoding=request.decoding, chat=window.chat)
+            policy = self._long_conversations
+            fitted = yield from fit_conversation(request.messages, ask_with, policy, window, keep_last=True)
+            asks = [fitted.mark(ask_with(fitted.messages))]
+        yield partial(_choices, asks, request.choices, row.cells[ID])
+
+    def opening(self, chat: ChatFormat) -> str:
+        return text_before_row([{"role": "user", "content": ROW_TEXT}], (), chat)
+
+    def decoding(self, row: Row) -> Decoding:
+        return self.request(row).decoding
+
+
+def _choices(asks: list[Ask], count: int, custom_id: object) -> Iterator[Ask]:
+    """A choice draws with its seed XOR its number, so seeds that are close would share samples unless spread out."""
+    repeats = Counter[str]()
+    for ask in asks:
+        if ask.decoding.seed is None and repeats[ask.text]:  # The line's own seed would give the same sample again.
+            ask = _reseeded(ask, custom_id, repeats[ask.text])
+        repeats[ask.text] += 1
+        yield ask
+        if count > 1:
+            later = ask if ask.decoding.seed is None else _reseeded(ask, ask.decoding.seed)
+            yield from (replace(later, choice=choice) for choice in range(1, count))
+
+
+def _reseeded(ask: Ask, *source: object) -> Ask:
+    return replace(ask, decoding=ask.decoding.model_copy(update={"seed": hashed_seed(source)}))

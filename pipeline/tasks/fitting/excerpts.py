@@ -1,0 +1,68 @@
+"""A long text made short: its ends, or the chunks that best match a query."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from prefixflow.pipeline.tasks.fitting.chunks import Span, head_end, tail_start
+from prefixflow.pipeline.tasks.fitting.window import Window
+from prefixflow.pipeline.job.fitting import FittingSettings
+
+GAP = "\n\n[...]\n\n"
+"""Stands where text was left out."""
+_RETRIEVED_CHUNK_TOKENS = 256
+
+
+class Excerpt(NamedTuple):
+    text: str
+    dropped_tokens: int
+
+
+def truncate(text: str, room: int, keep: str, window: Window) -> Excerpt:
+    count, tokenizer = window.count, window.chat.tokenizer
+    if count(text) <= room:
+        return Excerpt(text, 0)
+    budget = max(2, room - count(GAP) - 2)
+    head_tokens = {"head": budget, "tail": 0, "both": (budget + 1) // 2}[keep]
+    head = text[: head_end(tokenizer, text, head_tokens)] if head_tokens else ""
+    tail = text[tail_start(tokenizer, text, budget - head_tokens) :] if head_tokens < budget else ""
+    gap = GAP.lstrip() if not head else GAP.rstrip() if not tail else GAP
+    return Excerpt(head + gap + tail, count(text) - count(head) - count(tail))
+
+
+def retrieve(text: str, query: str, room: int, usual_room: int, settings: FittingSettings, window: Window) -> Excerpt:
+    """The best chunks that fit `room`. Their size follows from `usual_room`, which many requests have alike."""
+    count = window.count
+    budget = min(settings.chunk_tokens or min(_RETRIEVED_CHUNK_TOKENS, usual_room // 4), room - 4, usual_room - 4)
+    chunks = window.chunks(text, budget, settings.chunk_overlap)
+    scores = window.scorer(text, chunks, settings.embedder)(query)
+
+    best: list[Span] = []
+    left = room + count(GAP)
+    for index in np.argsort(-scores, kind="stable").tolist():
+        left -= count(chunks[index].of(text).strip()) + count(GAP) + 2
+        if left < 0:
+            break
+        best.append(chunks[index])
+
+    # Together, chunks can take more than apart: neighbors keep the white space between them.
+    while count(excerpt := _arranged(text, best, settings.retrieve_order)) > room:
+        best.pop()
+    kept = sum(count(span.of(text).strip()) for span in united(sorted(best)))
+    return Excerpt(excerpt, max(0, count(text) - kept))
+
+
+def _arranged(text: str, best: list[Span], order: str) -> str:
+    # Models attend least to the middle. The best chunk goes last, beside the question, and the next best first.
+    spans = united(sorted(best)) if order == "document" else best[1::2] + best[::2][::-1]
+    return GAP.join(span.of(text).strip() for span in spans)
+
+
+def united(spans: list[Span]) -> list[Span]:
+    """Sorted spans, with those that touch or overlap made one."""
+    found: list[Span] = []
+    for span in spans:
+        if found and span.start <= found[-1].end:
+            span = Span(found.pop().start, span.end)
+        found.append(span)
+    return found

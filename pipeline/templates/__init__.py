@@ -1,0 +1,1 @@
+"""Users' Jinja templates: prompts, conditions and dated paths."""

@@ -1,0 +1,131 @@
+"""Two workers on a real local Ray."""
+
+import os
+import signal
+import socket
+import threading
+from collections import deque
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import ray
+
+from prefixflow.pipeline import JobError, RunError
+from prefixflow.pipeline.store.rounds import Round
+from prefixflow.pipeline.backends.engine.ray_executor import RayCrew
+from prefixflow.pipeline.backends.engine.cluster import connected, share_of
+from tests.adapters import save_adapter
+from tests.pipeline.tasks.fitting.texts import report
+from tests.tiny import ALWAYS_THINKS, build_tokenizer, save_model
+
+
+@pytest.fixture(scope="module")
+def ray_processes():
+    """Lists the processes of a Ray that lives as long as this module's tests."""
+    before = set(psutil.Process().children(recursive=True))
+    with connected(None):
+        yield lambda: set(psutil.Process().children(recursive=True)) - before
+
+
+@pytest.fixture
+def job(make_job):
+    rows = [{"text": report(4, seed=seed), "number": number} for number in range(25) for seed in range(40)]
+    return make_job(rows, system="Read with care. " * 5, document="text", tasks={"gist": "Part {{ number }}?"})
+
+
+def test_address_that_nobody_answers_is_named(job, run):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unheard.getsockname()[1]}"
+        with pytest.raises(RunError, match=f"cannot reach Ray at {address}"):
+            run(job, ray_address=address)
+
+
+def test_ray_starts_and_ends_before_the_one_that_the_other_tests_use():
+    before = set(psutil.Process().children(recursive=True))
+    with connected(None):
+        started = set(psutil.Process().children(recursive=True)) - before
+    assert started and not psutil.wait_procs(started, 60)[1]
+
+
+def test_two_workers_answer_as_one_and_compute_hardly_more(ray_processes, job, run):
+    one, two = run(job), run(job, workers=2)
+    assert two.results["gist"].equals(one.results["gist"])
+    common = one.summary["tree"][0]["tokens"]
+    assert common + one.summary["computed_tokens"] <= two.summary["computed_tokens"]
+    assert two.summary["computed_tokens"] <= 1.05 * one.summary["computed_tokens"] + common
+    assert two.summary["workers"] == 2
+    assert two.summary["device_seconds"] > two.summary["seconds"]["engine"] + two.summary["seconds"]["load"]
+
+
+def test_two_workers_think_as_one(ray_processes, make_job, run, tmp_path):
+    model = save_model(tmp_path / "model", tokenizer=build_tokenizer(chat_template=ALWAYS_THINKS))
+    task = {"prompt": "Part {{ number }}?", "labels": ["yes", "no"], "thinking": 5, "temperature": 1}
+    job = make_job({"number": list(range(16))}, model=model, tasks={"kind": task})
+    one, two = (run(job, workers=workers).ledger["text", "reasoning", "reasoning_tokens"] for workers in (1, 2))
+    assert two.equals(one) and one["reasoning"].n_unique() > 8
+
+
+def test_two_workers_follow_up_on_their_own_documents(ray_processes, make_job, run):
+    tasks = {
+        "kind": {"prompt": "Which?", "labels": ["a", "b"]},
+        "checks": {"for_each": ["Who", "Why"], "prompt": "{{ item }} is {{ kind }}?"},
+    }
+    job = make_job([{"text": f"{seed} {report(4, seed=seed)}"} for seed in range(32)], document="text", tasks=tasks)
+    one, two = run(job), run(job, workers=2)
+    assert two.results["kind", "checks"].equals(one.results["kind", "checks"]) and two.summary["workers"] == 2
+    assert two.summary["computed_tokens"] <= 1.05 * one.summary["computed_tokens"] < 0.5 * one.summary["prompt_tokens"]
+
+
+def test_each_worker_loads_the_adapter(ray_processes, job, run, tiny_model, tmp_path):
+    tuned = job.model_copy(update={"adapter": str(save_adapter(tiny_model, tmp_path / "lora"))})
+    base, one, two = run(job, limit=40), run(tuned, limit=40), run(tuned, limit=40, workers=2, shard_rows=10)
+    assert two.results["gist"].equals(one.results["gist"]) and not one.results["gist"].equals(base.results["gist"])
+
+
+def test_killed_worker_loses_nothing(ray_processes, job, run, monkeypatch, caplog):
+    expected, store, killed = run(job).results["gist"], Round.store, []
+
+    def store_and_kill(*arguments):
+        store(*arguments)
+        if not killed:
+            killed.append(next(p for p in ray_processes() if p.name().startswith("ray::WorkerActo")))
+            os.kill(killed[0].pid, signal.SIGKILL)
+
+    monkeypatch.setattr(Round, "store", store_and_kill)
+    monkeypatch.setattr("prefixflow.pipeline.backends.engine.dispatcher.LOOKAHEAD", 8)
+    results = run(job, workers=2, shard_rows=25).results
+    assert "its process ended" in caplog.text
+    assert results["gist"].equals(expected) and results["row"].to_list() == list(range(1000))
+
+
+def test_signal_during_a_wait_is_raised_as_its_handler_meant_it(ray_processes):
+    class Stop(BaseException):
+        pass
+
+    def stop(*_):
+        raise Stop
+
+    crew, previous = RayCrew(SimpleNamespace(device="cpu"), 1, {}), signal.signal(signal.SIGUSR1, stop)
+    never = ray.remote(lambda: None).options(resources={"absent": 1}).remote()
+    crew._calls[0] = deque([never])
+    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+    try:
+        with pytest.raises(Stop):
+            crew.receive()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+        ray.cancel(never)
+
+
+def test_more_gpus_than_exist_is_a_message(ray_processes):
+    with pytest.raises(JobError, match="needs 99 GPUs, but Ray has"):
+        share_of(99, "cuda")
+
+
+def test_ray_listens_on_loopback_only(ray_processes):
+    pids = {process.pid for process in ray_processes()}
+    sockets = [found for found in psutil.net_connections("tcp") if found.pid in pids]
+    hosts = {found.laddr.ip for found in sockets} | {found.raddr.ip for found in sockets if found.raddr}
+    assert hosts and hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
