@@ -29,7 +29,7 @@ test-oldest: $(OLDEST)/.installed
 lint: setup $(LINKS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/python .ci/check_imports.py
+	PYTHONPATH=build/links $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 setup: $(INSTALLED)

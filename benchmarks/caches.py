@@ -13,7 +13,7 @@ import polars as pl
 from prefixflow.pipeline import Job, RunResult, run_job
 from prefixflow.pipeline.caches.database import CacheSettings, Database
 from prefixflow.pipeline.caches.results import ResultStore
-from prefixflow.pipeline.records import KEY_BYTES, Entry
+from prefixflow.pipeline.records import KEY_BYTES, Answer
 
 _BATCH = 2048
 
@@ -25,7 +25,7 @@ def time_lookups(results: int, folder: Path) -> None:
     store = ResultStore(Database(folder), settings, "model")
     for first in range(0, results, _BATCH):
         own = enumerate(keys[first : first + _BATCH], first)
-        store.add([Entry(order=row, row=row, task="t", key=key, text=key.hex() * 3) for row, key in own], "run")
+        store.add([Answer(order=row, row=row, task="t", key=key, text=key.hex() * 3) for row, key in own], "run")
     print(f"stored {results:,} results in {time.perf_counter() - started:.1f} s")
 
     random.Random(0).shuffle(keys)

@@ -40,7 +40,7 @@ def calibrate(
         from prefixflow.pipeline.caches.semantic.subjects import check_packages
 
         check_packages()
-        from prefixflow.pipeline.caches.semantic import calibrate as calibration
+        from prefixflow.pipeline.commands import calibrate as calibration
 
         found = asdict(calibration.calibrate(job, **given))
     if as_json:

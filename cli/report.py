@@ -22,8 +22,8 @@ def report(
 ) -> None:
     """Write report.html and costs.parquet for finished runs."""
     with exit_on_signal(), exit_on_error():
+        from prefixflow.pipeline.commands.report import report_anywhere
         from prefixflow.pipeline.job.options import Pricing
-        from prefixflow.pipeline.report.page import report_anywhere
 
         pricing = Pricing.of(**options.given(price=price, hourly_price=hourly_price))
         page, costs = report_anywhere(runs, output, pricing)

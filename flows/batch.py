@@ -20,7 +20,7 @@ from prefixflow.flows.server import TemporaryServer, has_server, inside_prefect
 from prefixflow.pipeline import Job, RunError, RunResult
 from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.retries import RETRY_SECONDS
-from prefixflow.pipeline.run.steps import Run
+from prefixflow.pipeline.run.steps import Run, open_run
 from prefixflow.pipeline.urls import Url
 
 # A run that was opened before its flow began. It cannot travel as a parameter, since Prefect stores those.
@@ -42,7 +42,7 @@ class BatchFlow(Flow[..., Any]):
             if not has_server():
                 # The server warms up while the model loads, and listens only for a job that has passed every check.
                 server = stack.enter_context(closing(TemporaryServer()))
-                run = stack.enter_context(Run(job, Options.of(**options), before_model=server.warm_up))
+                run = stack.enter_context(open_run(job, Options.of(**options), before_model=server.warm_up))
                 if run.is_finished:  # There is nothing to track, and nobody to see it.
                     result = run.finish()
                     return Completed(data=result) if result.ok else failed_state(FailedRowsError(result))
@@ -73,7 +73,7 @@ def run_batch(job: Job | str | Path, **options: Any) -> RunResult | State[Any]:
     context = FlowRunContext.get()
     assert context is not None and context.flow_run is not None
     try:
-        with _open_run(job, options) as run:
+        with _own_or_open_run(job, options) as run:
             if not (context.flow and context.flow.flow_run_name):
                 with get_client(sync_client=True) as client:
                     client.set_flow_run_name(context.flow_run.id, run.folder.name)
@@ -86,11 +86,11 @@ def run_batch(job: Job | str | Path, **options: Any) -> RunResult | State[Any]:
 
 
 @contextmanager
-def _open_run(job: Job | str | Path, options: dict[str, Any]) -> Iterator[Run]:
+def _own_or_open_run(job: Job | str | Path, options: dict[str, Any]) -> Iterator[Run]:
     if (run := _head_start.get()) is not None:
         yield run
     else:
-        with Run(job, Options.of(**options)) as run:
+        with open_run(job, Options.of(**options)) as run:
             yield run
 
 

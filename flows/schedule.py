@@ -31,10 +31,10 @@ from prefixflow.flows.server import has_server
 from prefixflow.pipeline import Job, JobError, RunError, RunResult
 from prefixflow.pipeline.errors import MissingFileError
 from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.run.checked_job import check_job, models_of
 from prefixflow.pipeline.templates.paths import is_dated, locate
 from prefixflow.pipeline.urls import Url
 from prefixflow.pipeline.validation import user_path
-from prefixflow.pipeline.run.checked_job import Workload
 
 logger = logging.getLogger(__name__)
 
@@ -169,14 +169,19 @@ def _cron_schedule(cron: str, timezone: str) -> CronSchedule:
 def _check(job: Job, options: Options) -> None:
     """A file that is yet to be delivered is no fault."""
     try:
-        Workload(job, options)
+        _check_with_model(job, options)
     except MissingFileError as missing:
         try:
-            Workload(job, options.model_copy(update={"input": pa.table({})}))
+            _check_with_model(job, options.model_copy(update={"input": pa.table({})}))
         except MissingFileError:
             if not any(map(is_dated, job.file_names)):
                 raise
         logger.warning("%s. It must be there when a run starts.", missing)
+
+
+def _check_with_model(job: Job, options: Options) -> None:
+    checked = check_job(job, options)
+    checked.builders(models_of(checked.backends()))
 
 
 def _absolute(name: str) -> str:

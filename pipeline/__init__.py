@@ -7,23 +7,23 @@ from prefixflow.pipeline.errors import JobError, RunError
 
 if TYPE_CHECKING:
     from prefixflow.pipeline.commands.compare import compare_job
-    from prefixflow.pipeline.job.spec import Job
     from prefixflow.pipeline.commands.plan import Plan, plan_job
-    from prefixflow.pipeline.report.page import report_runs
+    from prefixflow.pipeline.commands.report import report_runs
+    from prefixflow.pipeline.commands.run import run_job
+    from prefixflow.pipeline.job.spec import Job
     from prefixflow.pipeline.results.result import RunResult
-    from prefixflow.pipeline.run.steps import run_job
 
 __all__ = ["Job", "JobError", "Plan", "RunError", "RunResult", "compare_job", "plan_job", "report_runs", "run_job"]
 
 # Imported on first use, so that the command can show its help, or refuse an option, without loading them.
 _MODULES = {
     "Job": "job.spec",
-    "Plan": "planning.preview",
+    "Plan": "commands.plan",
     "RunResult": "results.result",
-    "plan_job": "planning.preview",
-    "compare_job": "compare",
-    "report_runs": "report.page",
-    "run_job": "run",
+    "plan_job": "commands.plan",
+    "compare_job": "commands.compare",
+    "report_runs": "commands.report",
+    "run_job": "commands.run",
 }
 
 

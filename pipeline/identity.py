@@ -14,9 +14,9 @@ import json
 from typing import Any
 
 from prefixflow.pipeline.answers.decoding import Decoding
-from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.backends.engine.checkpoint import ModelInfo
 from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.models.model import Model
 
 Parts = dict[str, Any]
 """Values, under the names that a message gives them."""
@@ -34,16 +34,16 @@ _GRAMMAR_REVISION = 2
 """To be raised by a release in which the same tokens get another answer: any answer, or one under a schema."""
 
 
-def model_parts(model: ModelInfo) -> Parts:
+def model_parts(model: Model) -> Parts:
     return {
         "the model": model.version,
         "--dtype": model.dtype,
         "the adapter": model.adapter_version,
-        "the job's 'model_options'": model.stored_options,
+        "the job's 'model_options'": model.options,
     }
 
 
-def ending_parts(model: ModelInfo) -> Parts:
+def ending_parts(model: Model) -> Parts:
     return {"the tokens that end an answer": sorted(model.added_end_tokens)}
 
 
@@ -63,12 +63,12 @@ def job_parts(job: Job, options: Options) -> Parts:
     }
 
 
-def kv_scope(model: ModelInfo) -> str:
+def kv_scope(model: Model) -> str:
     version, dtype, *changes = model_parts(model).values()
     return _digest([_ENGINE_REVISION, version, dtype, *(changes if any(changes) else ())])
 
 
-def result_scope(model: ModelInfo, decoding: Decoding) -> str:
+def result_scope(model: Model, decoding: Decoding) -> str:
     changes = [*ending_parts(model).values(), decoding.json_schema is not None and _GRAMMAR_REVISION]
     return _digest([kv_scope(model), *changes]) if any(changes) else kv_scope(model)
 

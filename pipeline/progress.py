@@ -1,12 +1,12 @@
 """Progress bars, on standard error."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from prefixflow.pipeline.records import Entry
+from prefixflow.pipeline.records import Answer
 
 Item = TypeVar("Item")
 
@@ -29,14 +29,14 @@ class AnswerBar:
         self._bar = tqdm(desc="Answering", total=total, initial=done, unit=unit, bar_format=shape, **_style())
         self._prompt = self._cached = self._forward = 0
 
-    def add(self, forward_tokens: int, finished: list[Entry]) -> None:
-        self._prompt += sum(entry.prompt_tokens for entry in finished)
-        self._cached += sum(entry.cached_tokens for entry in finished)
+    def add(self, forward_tokens: int, finished: Sequence[Answer]) -> None:
+        self._prompt += sum(answer.prompt_tokens for answer in finished)
+        self._cached += sum(answer.cached_tokens for answer in finished)
         self._forward += forward_tokens
         rate = self._forward / max(self._bar.format_dict["elapsed"], 1e-3)
         reused = self._cached / max(self._prompt, 1)
         self._bar.set_postfix_str(f"{rate:,.0f} tokens/s computed, {reused:.0%} reused", refresh=False)
-        self._bar.update(sum(entry.order >= 0 for entry in finished))  # Follow-ups are not in the total.
+        self._bar.update(sum(not answer.is_follow_up for answer in finished))
 
     def close(self) -> None:
         self._bar.close()

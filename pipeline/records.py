@@ -1,4 +1,4 @@
-"""A request as a run folder stores it: planned, and then answered. See docs/outputs.md."""
+"""Requests and their answers, as they pass between the layers and as a run folder stores them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
@@ -8,6 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from prefixflow.engine.tree import Fence, Tokens
+
+Scores = list[tuple[str, float]]
+"""Each label with its share of the probability, best first."""
+Logprobs = list[list[tuple[bytes, float]]]
+"""For each token of an answer: its bytes and log-probability, and then those of the likeliest tokens."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -27,6 +32,8 @@ class Origin:
     truncated_tokens: int = 0
     tenant: str | None = None
     is_sensitive: bool = False
+    is_follow_up: bool = False
+    """It was made from an answer of its own shard, ahead of the round that will plan it."""
 
     def origin(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _ORIGIN_NAMES}
@@ -39,7 +46,7 @@ class Origin:
 
 
 @dataclass(slots=True, kw_only=True)
-class Planned(Origin):
+class Request(Origin):
     decoding: str
     """A `Decoding` as JSON. What differs from row to row is kept out of it, so that Parquet stores it once."""
     max_tokens: int
@@ -49,14 +56,16 @@ class Planned(Origin):
     seed: int
     prompt: bytes
     """Token ids as big-endian 32-bit integers, so that bytes sort in the order of the prefix tree."""
+    conversation: str | None = None
+    """For a back end that reads no tokens: the `messages` and `tools` of the prompt, as JSON."""
     fixed_tokens: int = 0
     """So many of them are the job's own text. Only counted for a job with tenants or sensitive rows."""
-    key: bytes = b""
+    key: bytes | None = None
     """What the caches know it by, if they are in use."""
     keep: int = 0
     """The length of the prefix whose KV its worker should store."""
     hold: int = 0
-    """If above 0, other tasks wait for its answer and share its prompt: see `Request.hold`."""
+    """If above 0, other tasks wait for its answer and share its prompt: see the engine's `Request.hold`."""
 
     @property
     def fence(self) -> Fence | None:
@@ -72,18 +81,29 @@ class Planned(Origin):
         """What it is taken to write, until that is measured."""
         return self.typical_tokens or self.max_tokens
 
+    @property
+    def length(self) -> int:
+        """Of the prompt, in tokens."""
+        return len(self.prompt) // TOKEN_BYTES
+
+    @property
+    def size(self) -> int:
+        """Of the prompt, in bytes of memory."""
+        return len(self.prompt) + len(self.conversation or "")
+
     def tokens(self) -> Tokens:
         return np.frombuffer(self.prompt, ">i4").astype(np.int32)
 
 
 @dataclass(slots=True, kw_only=True)
-class Entry(Origin):
+class Answer(Origin):
     """A request's answer or error, and its accounting."""
 
     text: str | None = None
     finish_reason: str | None = None
     probability: float | None = None
-    scores: str | None = None
+    scores: Scores | None = None
+    logprobs: Logprobs | None = None
     reasoning: str | None = None
     reasoning_tokens: int = 0
     """They are among the completion tokens."""
@@ -101,8 +121,12 @@ class Entry(Origin):
     matched_row: int | None = None
     similarity: float | None = None
     """These three say whose answer it is, if the model did not give it for this request."""
-    key: bytes = b""
-    """Set if the answer may be stored in the cache."""
+    is_waiting: bool = False
+    """It only stands for requests that are put off to a later round, and is in no result or ledger."""
+    repeats: int | None = None
+    """For a duplicate: the order of the request whose answer it takes."""
+    key: bytes | None = None
+    """That of its request, if the model gave it."""
     span: int | None = None
     used_spans: list[int] = field(default_factory=list)
     used_lengths: list[int] = field(default_factory=list)
@@ -125,8 +149,6 @@ TOKEN_BYTES = 4
 KEY_BYTES = 16
 WITHHELD = "(sensitive)"
 """What stands for a sensitive row's text outside of the results."""
-WAITING = "waiting"
-"""The stage of an entry that stands for a request put off to the next round. It is in no result or ledger."""
 _ORIGIN_NAMES = [member.name for member in fields(Origin)]
 _ARROW_TYPES: dict[Any, pa.DataType] = {
     bool: pa.bool_(),
@@ -137,6 +159,9 @@ _ARROW_TYPES: dict[Any, pa.DataType] = {
     str: pa.string(),
     str | None: pa.string(),
     bytes: pa.large_binary(),
+    bytes | None: pa.large_binary(),
+    Scores | None: pa.map_(pa.string(), pa.float64()),
+    Logprobs | None: pa.list_(pa.map_(pa.binary(), pa.float64())),
     list[int]: pa.list_(pa.int64()),
 }
 
@@ -162,7 +187,7 @@ def _python_list(column: "pa.Array[Any]") -> list[Any]:
     """`to_pylist`, by the quicker way where there is one."""
     if column.null_count == len(column):
         return [None] * len(column)
-    if column.null_count or pa.types.is_list(column.type):
+    if column.null_count or pa.types.is_nested(column.type):
         return column.to_pylist()
     values: list[Any] = column.to_numpy(zero_copy_only=False).tolist()
     return values

@@ -61,7 +61,7 @@ class Url:
     def may_hold_credentials(self) -> bool:
         return bool(self.login or {key for key, _ in parse_qsl(self.query)} - _PLAIN_SETTINGS)
 
-    def holds(self, other: "Url") -> bool:
+    def contains(self, other: "Url") -> bool:
         return f"{other}/".startswith(f"{self}/")
 
     def is_file(self) -> bool:

@@ -7,11 +7,11 @@ from typing import Literal
 
 
 @dataclass(kw_only=True)
-class Effort:
+class WorkerStats:
     attempt: str
     worker: int
-    attention: str
-    forward: str
+    attention: str = ""
+    forward: str = ""
     load_seconds: float = 0.0
     engine_seconds: float = 0.0
     decode_seconds: float = 0.0
@@ -21,36 +21,26 @@ class Effort:
     graph_steps: int = 0
     eager_steps: int = 0
 
-    def of_discarding(self, tokens: int) -> "Effort":
-        """An effort of the same worker that is only these tokens."""
-        return Effort(
-            attempt=self.attempt,
-            worker=self.worker,
-            discarded_tokens=tokens,
-            attention=self.attention,
-            forward=self.forward,
-        )
+    def blank(self) -> "WorkerStats":
+        """Of the same worker, with nothing spent."""
+        return WorkerStats(attempt=self.attempt, worker=self.worker, attention=self.attention, forward=self.forward)
 
 
-def summed(efforts: Iterable[Effort]) -> list[Effort]:
+_SUMMED = ("load_seconds", "engine_seconds", "decode_seconds", "discarded_tokens", "graph_steps", "eager_steps")
+
+
+def summed(stats: Iterable[WorkerStats]) -> list[WorkerStats]:
     """One for each worker of each attempt."""
-    sums: dict[tuple[str, int], Effort] = {}
-    for effort in efforts:
-        if (total := sums.get((effort.attempt, effort.worker))) is None:
-            sums[effort.attempt, effort.worker] = replace(effort)
-            continue
-        total.load_seconds += effort.load_seconds
-        total.engine_seconds += effort.engine_seconds
-        total.decode_seconds += effort.decode_seconds
-        total.discarded_tokens += effort.discarded_tokens
-        total.graph_steps += effort.graph_steps
-        total.eager_steps += effort.eager_steps
+    sums: dict[tuple[str, int], WorkerStats] = {}
+    for each in stats:
+        total = sums.get(key := (each.attempt, each.worker)) or each.blank()
+        sums[key] = replace(total, **{name: getattr(total, name) + getattr(each, name) for name in _SUMMED})
     return list(sums.values())
 
 
-def elapsed(efforts: Iterable[Effort], phase: Literal["load_seconds", "engine_seconds"]) -> float:
+def elapsed(stats: Iterable[WorkerStats], phase: Literal["load_seconds", "engine_seconds"]) -> float:
     """Workers run side by side and attempts one after another, so each attempt counts its slowest worker."""
     slowest: defaultdict[str, float] = defaultdict(float)
-    for effort in summed(efforts):
-        slowest[effort.attempt] = max(slowest[effort.attempt], getattr(effort, phase))
+    for each in summed(stats):
+        slowest[each.attempt] = max(slowest[each.attempt], getattr(each, phase))
     return sum(slowest.values())

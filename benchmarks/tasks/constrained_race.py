@@ -14,8 +14,8 @@ from benchmarks.contenders.vllm_peer import ConstrainedRow, TextRun, VllmPeer
 from benchmarks.errors import BenchmarkError
 from prefixflow.pipeline import Job, run_job
 from prefixflow.pipeline.answers.decoding import load_decoding
-from prefixflow.pipeline.records import Planned
 from prefixflow.pipeline.backends.engine.worker import Call, Report, Worker
+from prefixflow.pipeline.records import Request
 
 OURS = "prefixflow"
 
@@ -55,7 +55,7 @@ def run_contest(contest: Contest, peers: Sequence[VllmPeer], repeats: int, kv_gi
 
 def _run_job(contest: Contest, kv_gib: int) -> tuple[TextRun, list[ConstrainedRow]]:
     """The run, and what its worker was asked. The summary's engine seconds would leave out compiling the grammars."""
-    work, requests, spells = Worker.work, list[Planned](), list[float]()
+    work, requests, spells = Worker.work, list[Request](), list[float]()
 
     def watched(worker: Worker, call: Call) -> Report:
         requests.extend(call.requests)
@@ -73,7 +73,7 @@ def _run_job(contest: Contest, kv_gib: int) -> tuple[TextRun, list[ConstrainedRo
     return run, [_for_vllm(request) for request in requests]
 
 
-def _for_vllm(request: Planned) -> ConstrainedRow:
+def _for_vllm(request: Request) -> ConstrainedRow:
     prompt, decoding = request.tokens().tolist(), load_decoding(request.decoding)
     if not decoding.labels:
         return ConstrainedRow(prompt, request.max_tokens, {"json": decoding.json_schema})

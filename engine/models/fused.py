@@ -13,8 +13,8 @@ from prefixflow.engine.models.adapter import has_adapter_layers
 from prefixflow.engine.models.config import rotary_switch
 from prefixflow.engine.models.llama import Llama
 from prefixflow.engine.models.model import Inputs
-from prefixflow.engine.ops import Norm, Ops, Rotation, TorchOps
 from prefixflow.engine.models.projection import Projection, can_pack
+from prefixflow.engine.ops import Norm, Ops, Rotation, TorchOps
 
 _FAMILY = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
 

@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 from prefixflow.engine.attention.backend import LayerKind, Scoring
 from prefixflow.engine.kv import KVPool, LayerKV, LayerShape
 from prefixflow.engine.models.config import sliding_window
-from prefixflow.engine.ops import Rotation
 from prefixflow.engine.native.layers import Ending
+from prefixflow.engine.ops import Rotation
 
 Norm = TypeVar("Norm")
 Linear = TypeVar("Linear")

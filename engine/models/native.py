@@ -13,9 +13,9 @@ from prefixflow.engine.attention.native import NativeAttention
 from prefixflow.engine.kv import KVPool, LayerKV
 from prefixflow.engine.models.llama import Llama
 from prefixflow.engine.models.model import Inputs
-from prefixflow.engine.ops import Rotation
 from prefixflow.engine.native.layers import PackedLinear, RmsNorm, floats
 from prefixflow.engine.native.library import kernels
+from prefixflow.engine.ops import Rotation
 
 
 class _Room(NamedTuple):

@@ -15,8 +15,8 @@ from prefixflow.engine.attention.backend import Backend, LayerKind, Scoring
 from prefixflow.engine.attention.portable import PortableAttention
 from prefixflow.engine.kv import LayerKV
 from prefixflow.engine.models.llama import Llama
-from prefixflow.engine.ops import Norm, Ops, TorchOps
 from prefixflow.engine.models.projection import Projection
+from prefixflow.engine.ops import Norm, Ops, TorchOps
 from prefixflow.engine.slots import Extent
 from prefixflow.engine.step import Step, StepBuilder
 from prefixflow.engine.tree import Node

@@ -21,9 +21,9 @@ from prefixflow.engine.memory import is_out_of_memory
 from prefixflow.engine.models.fused import FusedModel, can_fuse
 from prefixflow.engine.models.model import Model
 from prefixflow.engine.models.native import NativeModel
-from prefixflow.engine.ops import TorchOps
 from prefixflow.engine.models.projection import can_copy
 from prefixflow.engine.models.stock import StockModel
+from prefixflow.engine.ops import TorchOps
 from prefixflow.engine.runners.eager import EagerRunner, Runner
 from prefixflow.engine.runners.kernel_checks import OPERATIONS, check_backend, check_operation
 from prefixflow.engine.runners.probe import TOLERANCE, InFloat32, Probe

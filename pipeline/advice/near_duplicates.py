@@ -25,7 +25,7 @@ def near_duplicate_findings(sample: Sample) -> Iterator[Finding]:
         ("the order of their examples or lines", "Give every row the same order.", _FirstOrder()),
     ]
     for difference, fix, tidy in trials:
-        texts = sample.with_changes({index: tidy(ask.messages) for index, ask in enumerate(sample.asks)})
+        texts = sample.with_changes({index: tidy(prompt.messages) for index, prompt in enumerate(sample.prompts)})
         # Tidying also shortens a text that has no twin. That is no matter of caching.
         shortened = _size_without_new_sharing(sample.texts, texts)
         if shortened - tree_size(texts) > max(0, sample.characters - shortened) and (saved := sample.saving(texts, 1)):
@@ -45,7 +45,7 @@ def _place(sample: Sample, texts: list[str]) -> str:
         return shared_length(*(texts[i] for i in pair)) - shared_length(*(sample.texts[i] for i in pair))
 
     twins = sorted(max(pairwise(sorted(range(len(texts)), key=texts.__getitem__)), key=gain))
-    turns = list(zip(*([m["content"] for m in sample.asks[index].messages] for index in twins), strict=False))
+    turns = list(zip(*([m["content"] for m in sample.prompts[index].messages] for index in twins), strict=False))
     turn = next((index for index, (first, second) in enumerate(turns) if first != second), 0)
     column = sample.column_at(twins, turn, shared_length(*turns[turn]))
     place = sample.places(twins[0])[column] if column else f"task '{sample.origins[twins[0]][0]}', message {turn}"

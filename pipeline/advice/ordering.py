@@ -6,8 +6,8 @@ from itertools import islice
 import regex
 
 from prefixflow.pipeline.advice.sample import Conversation, Finding, Sample, tree_size
-from prefixflow.pipeline.tasks.fitting.chunks import SENTENCE_END
 from prefixflow.pipeline.prompts.encoding import shared_length
+from prefixflow.pipeline.tasks.fitting.chunks import SENTENCE_END
 from prefixflow.pipeline.tasks.task import RowTask
 
 _SENTENCES_TRIED = 4
@@ -21,8 +21,8 @@ _LINE_END, _PARAGRAPH_END = regex.compile(r"\n+"), regex.compile(r"\n\s*\n")
 def ordering_findings(sample: Sample) -> Iterator[Finding]:
     """For each task, move what follows the prompts' common beginning to their end, and see what that shares."""
     by_place: dict[tuple[str, str], dict[int, Conversation]] = {}
-    for task in {task.name: task for task in sample.workload.tasks}.values():
-        members = [i for i, (name, _) in enumerate(sample.origins) if name == task.name and not sample.asks[i].span]
+    for task in {task.name: task for task in sample.builder.drafter.tasks}.values():
+        members = [i for i, (name, _) in enumerate(sample.origins) if name == task.name and not sample.prompts[i].span]
         if len(members) > 1 and (found := _best_move(sample, task, members)):
             by_place.setdefault(found[:2], {}).update(found[2])
     for (code, place), moved in by_place.items():
@@ -37,7 +37,7 @@ def ordering_findings(sample: Sample) -> Iterator[Finding]:
 
 
 def _best_move(sample: Sample, task: RowTask, members: list[int]) -> tuple[str, str, dict[int, Conversation]] | None:
-    conversations = [sample.asks[index].messages for index in members]
+    conversations = [sample.prompts[index].messages for index in members]
     turns = zip(*conversations, strict=False)
     turn = next((index for index, same in enumerate(turns) if len({m["content"] for m in same}) > 1), None)
     if turn is None:
@@ -65,7 +65,7 @@ def _best_move(sample: Sample, task: RowTask, members: list[int]) -> tuple[str, 
     is_static = fixed >= (_FIXED_AFTER_STAMP if is_stamp else _FIXED_TEXT) or fixed * (len(members) - 1) >= saved / 2
 
     column = sample.column_at(members, turn, fork)
-    job = sample.workload.job
+    job = sample.job
     if column and column == job.document and job.chosen_layout == "document_first":
         return None  # Whether the tasks' text should come first is a question of the layout.
     role = conversations[0][turn]["role"]

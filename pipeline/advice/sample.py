@@ -9,15 +9,14 @@ from typing import Any, AnyStr
 
 from prefixflow.engine.tree import Tokens, tree_order
 from prefixflow.pipeline.errors import RowError
-from prefixflow.pipeline.planning.drafts import draft_requests
-from prefixflow.pipeline.planning.requests import encode_prompts
+from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.planning.builder import RequestBuilder
 from prefixflow.pipeline.planning.row_state import Waiting
 from prefixflow.pipeline.prompts.encoding import shared_length
 from prefixflow.pipeline.prompts.messages import Message
 from prefixflow.pipeline.records import TOKEN_BYTES
 from prefixflow.pipeline.tables.rows import Row
-from prefixflow.pipeline.tasks.task import Ask
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.tasks.prompt import Prompt
 
 Conversation = Sequence[Message]
 
@@ -42,25 +41,27 @@ class Finding:
 
 
 class Sample:
-    def __init__(self, workload: Workload, requests: int | None = None) -> None:
+    def __init__(self, job: Job, builder: RequestBuilder, requests: int | None = None) -> None:
         """So many `requests`, or else as many as are cheap to try fixes on."""
-        self.workload = workload
-        self.asks: list[Ask] = []
+        self.job, self.builder = job, builder
+        self.prompts: list[Prompt] = []
         self.origins: list[tuple[str, Row]] = []
         self.rows = size = 0
-        for origin, _, row, given, _ in draft_requests(workload, workload.rows()):
-            ask = given.likely if isinstance(given, Waiting) else given
+        for origin, _, row, given, _ in builder.drafts():
+            prompt = given.likely if isinstance(given, Waiting) else given
             is_full = (
-                len(self.asks) == _REQUESTS or size >= _CHARACTERS if requests is None else len(self.asks) == requests
+                len(self.prompts) == _REQUESTS or size >= _CHARACTERS
+                if requests is None
+                else len(self.prompts) == requests
             )
             if is_full or row.index >= _REQUESTS:
                 break
             self.rows = row.index + 1
-            if isinstance(ask, Ask) and len(ask.text) < _CHARACTERS and not (ask.is_raw or ask.choice):
-                self.asks.append(ask)
+            if isinstance(prompt, Prompt) and len(prompt.text) < _CHARACTERS and not (prompt.is_raw or prompt.choice):
+                self.prompts.append(prompt)
                 self.origins.append((origin.task, row))
-                size += len(ask.text)
-        self.texts = [ask.text for ask in self.asks]
+                size += len(prompt.text)
+        self.texts = [prompt.text for prompt in self.prompts]
 
     @cached_property
     def characters(self) -> int:
@@ -68,16 +69,16 @@ class Sample:
 
     @cached_property
     def tokens(self) -> int:
-        return self._tree_tokens(self._prompts)
+        return self._tree_tokens(self._encoded)
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(map(len, self._runnable(self._prompts)))
+        return sum(map(len, self._runnable(self._encoded)))
 
     def column_at(self, members: Sequence[int], turn: int, fork: int) -> str | None:
         """The column that makes these requests differ at character `fork` of a message."""
         rows = [self.origins[index][1] for index in members]
-        content, found = self.asks[members[0]].messages[turn]["content"], {}
+        content, found = self.prompts[members[0]].messages[turn]["content"], {}
         for column in self.places(members[0]):
             value = str(rows[0].cells[column]).strip()
             if value and any(row.cells[column] != rows[0].cells[column] for row in rows):
@@ -85,16 +86,18 @@ class Sample:
         return min((column for column, at in found.items() if at >= 0), key=found.__getitem__, default=None)
 
     def places(self, index: int) -> Mapping[str, str]:
-        return next(task.places for task in self.workload.tasks if task.name == self.origins[index][0])
+        return next(task.places for task in self.builder.drafter.tasks if task.name == self.origins[index][0])
 
     def with_changes(self, changed: dict[int, Conversation]) -> list[str]:
         """The prompts, with some of their conversations replaced."""
         texts = list(self.texts)
         for index, messages in changed.items():
-            if messages != self.asks[index].messages:
+            if messages != self.prompts[index].messages:
                 with suppress(RowError):
-                    ask = self.asks[index]
-                    texts[index] = self.workload.chat.render(messages, ask.tools, bool(ask.decoding.thinking))
+                    prompt = self.prompts[index]
+                    texts[index] = self.builder.model.chat.render(
+                        messages, prompt.tools, bool(prompt.decoding.thinking)
+                    )
         return texts
 
     def saving(self, texts: Sequence[str], requests: int) -> int:
@@ -102,7 +105,7 @@ class Sample:
         # Characters are counted first, so that a job with nothing to fix is never tokenized again.
         if self.characters - tree_size(texts) < _LEAST_SHARE / 2 * self.characters:
             return 0
-        saved = self.tokens - self._tree_tokens(encode_prompts(self.workload, list(texts)))
+        saved = self.tokens - self._tree_tokens(self.builder.encoder.tokens(list(texts)))
         return saved if saved >= max(_LEAST_SHARE * self.tokens, _LEAST_TOKENS_A_REQUEST * max(1, requests - 1)) else 0
 
     def warning(self, finding: Finding, rows: int) -> dict[str, Any]:
@@ -112,12 +115,13 @@ class Sample:
         return warning(finding, waste) | {"sampled_rows": self.rows}
 
     @cached_property
-    def _prompts(self) -> list[Tokens]:
-        return encode_prompts(self.workload, self.texts)
+    def _encoded(self) -> list[Tokens]:
+        return self.builder.encoder.tokens(self.texts)
 
     def _runnable(self, prompts: list[Tokens]) -> list[Tokens]:
         """Without the requests that are too long as they stand: they never run, so they waste nothing."""
-        return [new for old, new in zip(self._prompts, prompts, strict=True) if len(old) < self.workload.window.size]
+        size = self.builder.drafter.window.size
+        return [new for old, new in zip(self._encoded, prompts, strict=True) if len(old) < size]
 
     def _tree_tokens(self, prompts: list[Tokens]) -> int:
         return tree_size([tree_order(prompt) for prompt in self._runnable(prompts)]) // TOKEN_BYTES

@@ -1,6 +1,7 @@
 """All warnings about a job. None of them changes a prompt."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,10 @@ import numpy as np
 from prefixflow.pipeline.advice.near_duplicates import near_duplicate_findings
 from prefixflow.pipeline.advice.ordering import ordering_findings
 from prefixflow.pipeline.advice.sample import Finding, Sample, warning
-from prefixflow.pipeline.prices.catalog import Price
-from prefixflow.pipeline.job.spec import Layout
+from prefixflow.pipeline.job.spec import Job, Layout
+from prefixflow.pipeline.planning.builder import RequestBuilder
 from prefixflow.pipeline.planning.traffic import Traffic
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.prices.catalog import Price
 
 _LITTLE_REUSE = 0.2
 _WORTH_CACHING = 0.25
@@ -19,8 +20,8 @@ _STRAYS = 0.02
 """The share of the lost tokens, in the shortest prefixes, that the advice to lengthen them leaves out."""
 
 
-def job_warnings(workload: Workload, traffic: Traffic, rows: int) -> list[dict[str, Any]]:
-    sample = Sample(workload)
+def job_warnings(job: Job, builder: RequestBuilder, traffic: Traffic, rows: int) -> list[dict[str, Any]]:
+    sample = Sample(job, builder)
     twins = list(near_duplicate_findings(sample))
     # A line that differs only by accident looks like a variable too. Moving it is the worse fix for the same waste.
     tidying_saves = max((finding.wasted_tokens or 0 for finding in twins), default=0)
@@ -32,7 +33,7 @@ def job_warnings(workload: Workload, traffic: Traffic, rows: int) -> list[dict[s
         findings = [f for f in findings if sample.tokens - (f.wasted_tokens or 0) < (1 - reuse) * sample.prompt_tokens]
     warnings = [sample.warning(finding, rows) for finding in findings]
     # What dependent tasks reuse is not in the first round's traffic.
-    if not warnings and not workload.needed and len(traffic.length) > 1 and reuse < _LITTLE_REUSE:
+    if not warnings and not builder.drafter.tasks.needed and len(traffic.length) > 1 and reuse < _LITTLE_REUSE:
         cause = f"only {reuse:.0%} of the prompt tokens are shared, so caching will save no more than that."
         fix = "It pays where rows share instructions, examples or a document."
         warnings.append(warning(Finding("little_reuse", "the job", cause, fix)))
@@ -57,10 +58,11 @@ def price_warnings(traffic: Traffic, price: Price) -> Iterator[dict[str, Any]]:
 
 
 def _other_layout(sample: Sample) -> Iterator[Finding]:
-    job = sample.workload.job
+    job, drafter = sample.job, sample.builder.drafter
     if job.document:
         other: Layout = "task_first" if job.chosen_layout == "document_first" else "document_first"
-        texts = Sample(sample.workload.with_layout(other), len(sample.texts)).texts
+        relaid = replace(sample.builder, drafter=replace(drafter, tasks=drafter.tasks.with_layout(other)))
+        texts = Sample(job, relaid, len(sample.texts)).texts
         if len(texts) == len(sample.texts) and (saved := sample.saving(texts, 1)):
             cause, fix = f"{job.chosen_layout} shares less here than {other} would.", f"Set layout: {other}."
             yield Finding("other_layout_cheaper", "layout", cause, fix, saved)

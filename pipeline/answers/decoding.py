@@ -16,7 +16,7 @@ _PER_REQUEST = {"max_tokens", "seed"}
 
 
 class Limits(NamedTuple):
-    """As `Planned` has them."""
+    """As `Request` has them."""
 
     max_tokens: int
     typical_tokens: int

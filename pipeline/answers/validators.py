@@ -10,8 +10,8 @@ import pyarrow as pa
 from pydantic import BaseModel, ValidationError
 
 from prefixflow.pipeline.answers.structs import arrow_type, to_cell
+from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.templates.template import to_json
-from prefixflow.pipeline.records import Entry
 
 
 class Validator:
@@ -21,17 +21,17 @@ class Validator:
         """Of what comes out."""
         self._column = arrow_type(self.schema)
 
-    def __call__(self, entry: Entry) -> Entry:
-        if entry.stage != "answer" or entry.error_code or entry.text is None:
-            return entry
+    def __call__(self, answer: Answer) -> Answer:
+        if answer.stage != "answer" or answer.error_code or answer.text is None:
+            return answer
         try:
-            instance = self._class.model_validate_json(entry.text)
+            instance = self._class.model_validate_json(answer.text)
             value = json.loads(instance.model_dump_json(by_alias=True, warnings="error"))
             pa.scalar(to_cell(value, self._column), self._column)  # So that it fails its row, and not the results file.
         except Exception as error:  # A validator is the user's code, and may raise anything.
             cause = f"the class {self._class.__name__} refuses the answer: {_described(error)}"
-            return replace(entry, error_code="invalid_answer", error=entry.blame(f"row {entry.row}", cause))
-        return replace(entry, text=to_json(value))
+            return replace(answer, error_code="invalid_answer", error=answer.blame(f"row {answer.row}", cause))
+        return replace(answer, text=to_json(value))
 
 
 def _described(error: Exception) -> str:

@@ -7,10 +7,10 @@ meets under it, wherever they are copied to.
 import sqlite3
 
 from prefixflow.pipeline.caches.database import Database
-from prefixflow.pipeline.backends.engine.checkpoint import ModelInfo
+from prefixflow.pipeline.models.model import Model
 
 
-def as_cached(model: ModelInfo, database: Database) -> ModelInfo:
+def as_cached(model: Model, database: Database) -> Model:
     aliases = (database.read(_aliases) if model.folders else None) or {}
     if aliases and (unmet := [folder for folder in model.folders if folder.version not in aliases]):
         names = database.read(_model_names) or ()

@@ -27,12 +27,13 @@ _DAMAGED_TABLES = "the definitions of its tables are damaged"
 _OWNER = (
     "model TEXT NOT NULL, tenant TEXT, size INTEGER NOT NULL, created REAL NOT NULL, used REAL NOT NULL, expires REAL"
 )
-_MIGRATIONS = [
-    f"""
+_MIGRATIONS = {
+    2: f"""
     CREATE TABLE results (
         id INTEGER PRIMARY KEY, key BLOB NOT NULL, cut_at INTEGER NOT NULL, {_OWNER},
         text TEXT, finish_reason TEXT, probability REAL, scores TEXT, completion_tokens INTEGER NOT NULL,
-        run_id TEXT NOT NULL, row INTEGER NOT NULL, checksum INTEGER NOT NULL, UNIQUE (key, cut_at)
+        run_id TEXT NOT NULL, row INTEGER NOT NULL, checksum INTEGER NOT NULL,
+        reasoning TEXT, reasoning_tokens INTEGER NOT NULL DEFAULT 0, UNIQUE (key, cut_at)
     );
     CREATE TABLE prefixes (
         id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, scope TEXT NOT NULL, {_OWNER},
@@ -51,17 +52,13 @@ _MIGRATIONS = [
         WHEN NOT EXISTS (SELECT 1 FROM neighbors WHERE scope = old.scope)
         BEGIN DELETE FROM graphs WHERE scope = old.scope; END;
     """,
-    """
-    ALTER TABLE results ADD COLUMN reasoning TEXT;
-    ALTER TABLE results ADD COLUMN reasoning_tokens INTEGER NOT NULL DEFAULT 0;
-    """,
     # The blank alias marks a cache that has entries from before: see aliases.py.
-    """
+    3: """
     CREATE TABLE aliases (version TEXT NOT NULL UNIQUE, former TEXT NOT NULL UNIQUE);
     INSERT INTO aliases SELECT '', '' WHERE EXISTS (SELECT 1 FROM results) OR EXISTS (SELECT 1 FROM prefixes);
     """,
-]
-"""The file's `user_version` is the number of these that it has had."""
+}
+"""By the `user_version` that each leads to."""
 
 
 @dataclass(frozen=True)
@@ -154,17 +151,18 @@ class Database:
 
 def _prepare(connection: sqlite3.Connection) -> None:
     [(version,)] = connection.execute("PRAGMA user_version")
-    if version > len(_MIGRATIONS):
+    if version > max(_MIGRATIONS):
         raise sqlite3.NotSupportedError(f"it has format version {version}, which needs a newer prefixflow")
     if version == 0:
         connection.executescript("PRAGMA auto_vacuum = INCREMENTAL")
     # Not WAL, whose index is in shared memory: on a cluster the home folder, and so this file, is on many hosts.
     connection.executescript("PRAGMA journal_mode = DELETE")
     connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON; PRAGMA cache_size = -65536")
-    for number, script in enumerate(_MIGRATIONS[version:], version + 1):
-        connection.executescript(f"BEGIN IMMEDIATE; {script} PRAGMA user_version = {number}; COMMIT")
+    for number, script in _MIGRATIONS.items():
+        if number > version:
+            connection.executescript(f"BEGIN IMMEDIATE; {script} PRAGMA user_version = {number}; COMMIT")
     with closing(sqlite3.connect(":memory:")) as sound:
-        sound.executescript("".join(_MIGRATIONS))
+        sound.executescript("".join(_MIGRATIONS.values()))
         if _definitions(sound) - _definitions(connection):
             raise sqlite3.DatabaseError(_DAMAGED_TABLES)
 

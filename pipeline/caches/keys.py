@@ -10,24 +10,22 @@ import unicodedata
 from functools import lru_cache
 
 from prefixflow.pipeline.answers.decoding import load_decoding
-from prefixflow.pipeline.caches.aliases import as_cached
-from prefixflow.pipeline.caches.database import Database
 from prefixflow.pipeline.identity import result_scope
+from prefixflow.pipeline.job.caching import CachingSettings
+from prefixflow.pipeline.models.model import Model
 from prefixflow.pipeline.planning.drafts import Draft
-from prefixflow.pipeline.records import KEY_BYTES, Planned
-from prefixflow.pipeline.tasks.task import Ask
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.records import KEY_BYTES, Request
+from prefixflow.pipeline.tasks.prompt import Prompt
 
 _SPACES = re.compile(r"\s+")
 
 
 class Keys:
-    def __init__(self, workload: Workload, database: Database) -> None:
-        self._workload, self.model = workload, as_cached(workload.model, database)
-        self._normalize, self._ignored = sorted(set(workload.job.normalize)), workload.job.cache_ignore
+    def __init__(self, model: Model, settings: CachingSettings) -> None:
+        self._model, self._normalize, self._ignored = model, sorted(set(settings.normalize)), settings.cache_ignore
         self._opening = lru_cache(maxsize=1024)(self._hash_decoding)
 
-    def of(self, request: Planned, draft: Draft) -> bytes:
+    def of(self, request: Request, draft: Draft) -> bytes:
         digest, is_sampled = self._opening(request.decoding)
         digest = digest.copy()
         digest.update(ascii((request.seed if is_sampled else None, request.tenant)).encode())
@@ -36,14 +34,14 @@ class Keys:
 
     def _hash_decoding(self, stored: str) -> tuple["hashlib._Hash", bool]:
         decoding = load_decoding(stored)
-        opening = json.dumps([result_scope(self.model, decoding), self._normalize, bool(self._ignored), stored])
+        opening = json.dumps([result_scope(self._model, decoding), self._normalize, bool(self._ignored), stored])
         return hashlib.sha256(opening.encode()), bool(decoding.temperature)
 
     def _loose_text(self, draft: Draft) -> bytes:
-        assert isinstance(draft.ask, Ask)
-        tokenizer, text = self._workload.chat.tokenizer, draft.ask.text
+        assert isinstance(draft.prompt, Prompt)
+        tokenizer, text = self._model.chat.tokenizer, draft.prompt.text
         if self._ignored:
-            masks = draft.task.masks(draft.row, self._workload.chat, self._ignored)
+            masks = draft.task.masks(draft.row, self._model.chat.date, self._ignored)
             for rendered, masked in sorted(masks, key=lambda mask: -len(mask[0])):
                 # Where it stands twice, one may be in the document or a turn, which must count.
                 if text.count(shown := tokenizer.escape(rendered)) == 1:

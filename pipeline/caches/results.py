@@ -5,12 +5,13 @@ import sqlite3
 import time
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from prefixflow.pipeline.answers.decoding import load_decoding
+from prefixflow.pipeline.answers.scores import dump_scores, load_scores
 from prefixflow.pipeline.caches.database import CacheSettings, Database
-from prefixflow.pipeline.records import TOKEN_BYTES, Entry, Planned
+from prefixflow.pipeline.records import Answer, Request
 
 logger = logging.getLogger(__name__)
 
@@ -33,24 +34,23 @@ class StoredAnswer(NamedTuple):
     reasoning: str | None
     reasoning_tokens: int
 
-    def fits(self, request: Planned) -> bool:
+    def fits(self, request: Request) -> bool:
         """Whether the request would get the same answer under its own limit, in which a thought has no part."""
         limit = request.max_tokens - load_decoding(request.decoding).thought_tokens
         length = self.completion_tokens - self.reasoning_tokens
         return length == limit and not request.must_end if self.finish_reason == "length" else length <= limit
 
-    def entry_for(self, request: Planned, cache: str, similarity: float | None = None) -> Entry:
-        tokens = len(request.prompt) // TOKEN_BYTES
-        return Entry(
+    def answer_for(self, request: Request, cache: str, similarity: float | None = None) -> Answer:
+        return Answer(
             **request.origin(),
             text=self.text,
             finish_reason=self.finish_reason,
             probability=self.probability,
-            scores=self.scores,
+            **load_scores(self.scores),
             reasoning=self.reasoning,
             reasoning_tokens=self.reasoning_tokens,
-            prompt_tokens=tokens,
-            skipped_tokens=tokens,
+            prompt_tokens=request.length,
+            skipped_tokens=request.length,
             completion_tokens=self.completion_tokens,
             cache=cache,
             matched_run_id=self.run_id,
@@ -59,18 +59,21 @@ class StoredAnswer(NamedTuple):
         )
 
 
+Stored = dict[bytes | None, list[StoredAnswer]]
+
+
 class ResultStore:
     def __init__(self, database: Database, settings: CacheSettings, model: str) -> None:
         self._database, self._settings, self._model = database, settings, model
         self._used = array("q")
         self._has_warned = False
 
-    def find(self, keys: Sequence[bytes]) -> dict[bytes, list[StoredAnswer]]:
+    def find(self, keys: Iterable[bytes | None]) -> Stored:
         """A key has several answers if they were cut off at different lengths."""
 
-        def query(connection: sqlite3.Connection) -> dict[bytes, list[StoredAnswer]]:
-            found: dict[bytes, list[StoredAnswer]] = {}
-            ordered = sorted(set(keys))
+        def query(connection: sqlite3.Connection) -> Stored:
+            found: Stored = {}
+            ordered = sorted(set(filter(None, keys)))
             for start in range(0, len(ordered), _KEYS_A_QUERY):
                 some = ordered[start : start + _KEYS_A_QUERY]
                 for values in connection.execute(
@@ -78,7 +81,7 @@ class ResultStore:
                     " AND created >= ? AND (expires IS NULL OR expires > ?)",
                     [*some, self._settings.oldest, time.time()],
                 ):
-                    if (answer := StoredAnswer(*values)).checksum == _checksum(answer):
+                    if (answer := StoredAnswer(*values)).checksum == _checksum(answer, answer.scores):
                         found.setdefault(answer.key, []).append(answer)
                     elif not self._has_warned:
                         self._has_warned = True
@@ -98,30 +101,23 @@ class ResultStore:
             statement = "UPDATE results SET used = ? WHERE id = ?"
             self._database.write(lambda connection: connection.executemany(statement, ((now, id) for id in used)))
 
-    def add(self, entries: Sequence[Entry], run_id: str) -> None:
+    def add(self, answers: Sequence[Answer], run_id: str) -> None:
         """Each has a key and no error."""
-        now, expiry = time.time(), self._settings.expiry
-        rows = [
-            (
-                *(e.key, e.completion_tokens if e.finish_reason == "length" else 0),
-                *(self._model, e.tenant, _size(e), now, now, expiry),
-                *(e.text, e.finish_reason, e.probability, e.scores, e.completion_tokens, run_id, e.row, _checksum(e)),
-                *(e.reasoning, e.reasoning_tokens),
-            )
-            for e in entries
-        ]
+        owner, times, rows = self._model, (time.time(),) * 2, []
+        for a in answers:
+            scores, cut_at = dump_scores(a), a.completion_tokens if a.finish_reason == "length" else 0
+            size = _ROW_BYTES + sum(len(text or "") for text in (a.text, scores, a.reasoning))
+            ending = a.text, a.finish_reason, a.probability, scores, a.completion_tokens
+            checks = run_id, a.row, _checksum(a, scores), a.reasoning, a.reasoning_tokens
+            rows.append((a.key, cut_at, owner, a.tenant, size, *times, self._settings.expiry, *ending, *checks))
         if rows:
             statement = f"INSERT OR REPLACE INTO results VALUES (NULL{', ?' * len(rows[0])})"
             self._database.write(lambda connection: connection.executemany(statement, rows))
 
 
-def _size(entry: Entry) -> int:
-    return _ROW_BYTES + sum(len(text or "") for text in (entry.text, entry.scores, entry.reasoning))
-
-
-def _checksum(answer: StoredAnswer | Entry) -> int:
+def _checksum(answer: StoredAnswer | Answer, scores: str | None) -> int:
     """SQLite notices damage to its own structure, but not to a value."""
-    ending = f"{answer.finish_reason} {answer.probability} {answer.scores} {answer.completion_tokens}"
+    ending = f"{answer.finish_reason} {answer.probability} {scores} {answer.completion_tokens}"
     if answer.reasoning is not None or answer.reasoning_tokens:
         ending += f" {answer.reasoning} {answer.reasoning_tokens}"
     return zlib.crc32(f"{answer.key!r} {answer.text} {ending}".encode())

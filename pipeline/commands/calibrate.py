@@ -14,18 +14,16 @@ from prefixflow.pipeline.answers.labels import label_text
 from prefixflow.pipeline.caches.semantic.embedder import Embedder
 from prefixflow.pipeline.caches.semantic.matcher import Matcher
 from prefixflow.pipeline.caches.semantic.own_model import choose_verifier
-from prefixflow.pipeline.caches.semantic.subjects import Subject, subjects_of
+from prefixflow.pipeline.caches.semantic.subjects import Subject, Subjects
 from prefixflow.pipeline.caches.semantic.trial import Example, look_back
+from prefixflow.pipeline.commands.run import run_job
 from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.semantic import SemanticSettings
 from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.job.options import Options
-from prefixflow.pipeline.planning.drafts import draft_requests
-from prefixflow.pipeline.planning.requests import plan_batches
-from prefixflow.pipeline.records import Planned
-from prefixflow.pipeline.run.steps import run_job
+from prefixflow.pipeline.planning.builder import RequestBuilder
+from prefixflow.pipeline.run.checked_job import CheckedJob, check_job, models_of
 from prefixflow.pipeline.tasks.expected import expected_of
-from prefixflow.pipeline.run.checked_job import Workload
 
 CONFIDENCE = 0.95
 _Place = tuple[str, int | None, int]
@@ -69,20 +67,24 @@ def calibrate(
         raise JobError(f"--target: expected a share between 0 and 1, such as 0.02, not {target}")
     if not 0 < lowest <= 1:
         raise JobError(f"--lowest: expected a similarity above 0 and at most 1, not {lowest}")
-    workload = Workload(job, Options.of(**options))
-    if not workload.job.tasks:
+    checked = check_job(job, Options.of(**options))
+    if not checked.job.tasks:
         raise JobError("the semantic cache needs 'tasks': a finished prompt mixes a row's values with the rest")
-    settings = workload.job.semantic_cache or _DEFAULTS
-    subjects = _distinct_subjects(workload, settings)
+    settings = checked.job.semantic_cache or _DEFAULTS
+    backends = checked.backends()
+    builder, backend = checked.builders(models_of(backends))[0], backends[checked.tasks.in_order[0].name]
+    subjects = _distinct_subjects(
+        builder, Subjects(checked.tasks, builder.model, settings.embedder, checked.job.cache_ignore)
+    )
     if not subjects:
         raise JobError("no row can use the semantic cache: it skips sampled, sensitive, failing and overlong rows")
-    matcher = Matcher(Embedder(settings.embedder), choose_verifier(workload, settings.verifier))
-    answers = dict(_answers(workload, subjects, options))
+    matcher = Matcher(Embedder(settings.embedder), choose_verifier(settings.verifier, builder, backend.answer_alone))
+    answers = dict(_answers(checked, subjects, options))
     thresholds = [lowest, *(threshold for threshold in _THRESHOLDS if threshold > lowest)]
     choices = [settings.model_copy(update={"threshold": threshold}) for threshold in thresholds]
     tasks = [
         TaskTrials(task.name, "expected" if task.expected else "model", *_try(matcher, own, answers, choices))
-        for task in {task.name: task for task in workload.tasks}.values()
+        for task in {task.name: task for task in checked.tasks}.values()
         if (own := [subject for subject in subjects if subject.request.task == task.name])
     ]
     safe = (t for at, t in enumerate(thresholds) if all(task.trials[at].bound <= target for task in tasks))
@@ -96,33 +98,27 @@ def upper_bound(wrong: int, hits: int, risk: float) -> float:
     return 1.0 if wrong == hits else float(beta.ppf(1 - risk, wrong + 1, hits - wrong))
 
 
-def _distinct_subjects(workload: Workload, settings: SemanticSettings) -> list[Subject]:
+def _distinct_subjects(builder: RequestBuilder, subjects: Subjects) -> list[Subject]:
     """A repeated row is left out: the exact cache answers it, and it would count as a right hit."""
-    drafts = {draft.origin.order: draft for draft in draft_requests(workload, workload.rows())}
-    requests = (
-        record
-        for batch in plan_batches(workload, drafts.values())
-        for record in batch
-        if isinstance(record, Planned) and not record.is_sensitive
-    )
+    drafts = {draft.origin.order: draft for draft in builder.drafts()}
     distinct: dict[object, Subject] = {}
-    for subject in subjects_of(workload, workload.model, settings.embedder, requests, drafts):
+    for subject in subjects.among(builder.encoder.requests(drafts.values()), drafts):
         subject.request.prompt = b""  # Many copies of a long prefix would fill the memory.
         distinct.setdefault((subject.request.task, subject.scope, subject.cells), subject)
     return list(distinct.values())
 
 
-def _answers(workload: Workload, subjects: list[Subject], options: Mapping[str, Any]) -> Iterator[tuple[_Place, str]]:
-    expected = {task.name for task in workload.tasks if task.expected}
+def _answers(checked: CheckedJob, subjects: list[Subject], options: Mapping[str, Any]) -> Iterator[tuple[_Place, str]]:
+    expected = {task.name for task in checked.tasks if task.expected}
     rows = sorted({subject.request.row for subject in subjects})
-    table = workload.select(rows)
-    for task in (task for task in workload.tasks if task.expected):
+    table = checked.input.select(rows)
+    for task in (task for task in checked.tasks if task.expected):
         for row, cell in zip(rows, table[task.expected or ""].to_pylist(), strict=True):
             if (value := expected_of(cell, task.item)) is not None:
                 yield (task.name, task.item, row), label_text(value)
     if any(subject.request.task not in expected for subject in subjects):
         with TemporaryDirectory(prefix="prefixflow-") as folder:
-            ledger = run_job(workload.job.model_copy(update={"semantic_cache": None}), folder, **options).ledger
+            ledger = run_job(checked.job.model_copy(update={"semantic_cache": None}), folder, **options).ledger
         good = ledger.filter(pl.col("error_code").is_null(), stage="answer")
         for task, item, row, text in good.select("task", "item", "row", "text").rows():
             if task not in expected:

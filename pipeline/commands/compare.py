@@ -6,7 +6,6 @@ import logging
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,24 +14,21 @@ import numpy as np
 import polars as pl
 
 from prefixflow.engine.step import Indices
-from prefixflow.pipeline.prices.catalog import load_prices
+from prefixflow.pipeline.commands.run import run_job
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.job.options import Options, Pricing
-from prefixflow.pipeline.templates.paths import locate
-from prefixflow.pipeline.planning.drafts import draft_requests
-from prefixflow.pipeline.planning.planner import Planner, first_round
-from prefixflow.pipeline.planning.requests import plan_batches
+from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.planning.builder import RequestBuilder
+from prefixflow.pipeline.planning.planner import RoundPlan, first_round
 from prefixflow.pipeline.planning.traffic import Traffic
-from prefixflow.pipeline.records import Planned
+from prefixflow.pipeline.prices.catalog import load_prices
 from prefixflow.pipeline.report.page import write_report
 from prefixflow.pipeline.results.result import RunResult
-from prefixflow.pipeline.run.steps import run_job
+from prefixflow.pipeline.run.checked_job import check_job, models_of
 from prefixflow.pipeline.store.comparison import ComparisonFolder
 from prefixflow.pipeline.store.durable import write_json
-from prefixflow.pipeline.store.fingerprint import Fingerprint
+from prefixflow.pipeline.templates.paths import locate
 from prefixflow.pipeline.urls import Url
-from prefixflow.pipeline.run.checked_job import Workload
 
 logger = logging.getLogger(__name__)
 
@@ -66,29 +62,30 @@ def compare_job(
     pricing = Pricing.of(price=price, hourly_price=hourly_price)
     if "cache" in options or (sample is not None and sample < 1):
         raise JobError("compare sets --cache itself" if "cache" in options else "--sample: must be at least 1")
-    workload = Workload(job, Options.of(**options))
+    checked = check_job(job, Options.of(**options))
+    builders = checked.builders(models_of(checked.backends()))
     load_prices(pricing.price, datetime.datetime.now(datetime.UTC))  # Refused before the runs, not after.
-    output = output or Path("runs", f"{workload.job.name}-compare-{Fingerprint(workload).short_name}")
-    if isinstance(path := locate(output, workload.chat.date), Url):
+    output = output or Path("runs", f"{checked.job.name}-compare-{checked.fingerprint(builders).short_name}")
+    if isinstance(path := locate(output, checked.date), Url):
         raise JobError(f"compare writes to a local folder, not to {path}: choose one with --output")
     folder = ComparisonFolder(path)
-    folder.check(workload.options.overwrite)
+    folder.check(checked.options.overwrite)
 
     picked: set[int] = set()
     if sample:
-        whole, failures = first_round(workload)
-        picked = _whole_groups(whole.traffic, sample) if sample < whole.rows else picked
+        whole, failures = first_round(builders[0])
+        picked = _whole_groups(whole.traffic, sample) if sample < whole.counts.rows else picked
     if picked:
-        options |= {"input": workload.select(picked), "limit": None}
+        options |= {"input": checked.input.select(picked), "limit": None}
         for error in failures.commonest():
             logger.warning(
                 "The sample leaves out %d rows that cannot run, such as: %s", error["rows"], error["example"]
             )
-    options |= {"date": workload.chat.date, "overwrite": True}
+    options |= {"date": checked.date, "overwrite": True}
     with _without_warnings():  # The last run gives them, once.
-        _warm_up(workload, options)
-        off = _run(workload.job, folder.off, options, "off")
-    on = _run(workload.job, folder.on, options, "prefix")
+        _warm_up(checked.job, builders[0], options)
+        off = _run(checked.job, folder.off, options, "off")
+    on = _run(checked.job, folder.on, options, "prefix")
 
     seconds = on.summary["seconds"]["engine"]
     comparison = {
@@ -117,12 +114,11 @@ def _without_warnings() -> Iterator[None]:
         ours.setLevel(level)
 
 
-def _warm_up(workload: Workload, options: dict[str, Any]) -> None:
-    records = chain.from_iterable(plan_batches(workload, draft_requests(workload, workload.rows())))
-    if first := next((record for record in records if isinstance(record, Planned)), None):
+def _warm_up(job: Job, builder: RequestBuilder, options: dict[str, Any]) -> None:
+    if first := next(builder.encoder.requests(builder.drafts()), None):
         with TemporaryDirectory(prefix="prefixflow-") as folder:
-            one_row = {"input": workload.select([first.row]), "limit": None, "max_tokens": 2}
-            _run(workload.job, Path(folder), options | one_row, "prefix")
+            one_row = {"input": builder.input.select([first.row]), "limit": None, "max_tokens": 2}
+            _run(job, Path(folder), options | one_row, "prefix")
 
 
 def _run(job: Job, folder: Path, options: dict[str, Any], cache: str) -> RunResult:
@@ -161,7 +157,7 @@ def _same_answers(off: RunResult, on: RunResult) -> float | None:
     return int(same.sum()) / len(same) if len(same) else None
 
 
-def _extrapolate(off: dict[str, Any], on: dict[str, Any], whole: Planner, picked: set[int]) -> dict[str, Any]:
+def _extrapolate(off: dict[str, Any], on: dict[str, Any], whole: RoundPlan, picked: set[int]) -> dict[str, Any]:
     """Prefill time grows with the tokens that the first round computes, and decode time with the rows."""
     traffic = whole.traffic
     chosen = traffic.only(np.isin(traffic.row, list(picked)))
@@ -173,9 +169,9 @@ def _extrapolate(off: dict[str, Any], on: dict[str, Any], whole: Planner, picked
 
     on_seconds = seconds(on, (total - traffic.shared.sum()) / (sampled - shared))
     return {
-        "rows": whole.rows,
+        "rows": whole.counts.rows,
         "reuse": float(traffic.shared.sum() / total),
-        "has_later_rounds": bool(whole.note_tokens or whole.waiting_tokens),
+        "has_later_rounds": bool(whole.counts.note_tokens or whole.counts.waiting_tokens),
         "off_seconds": seconds(off, total / sampled),
         "on_seconds": on_seconds,
     }

@@ -7,19 +7,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import yaml
 
-from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.commands.guesses import Guesses, guess, unnamed_columns
+from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.json_schema import job_schema
-from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.tasks.batch_file.task import is_batch_file
 from prefixflow.pipeline.job.options import Options
-from prefixflow.pipeline.results.columns import results_schema
+from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.results.columns import OWN_COLUMNS
 from prefixflow.pipeline.store.durable import durable
 from prefixflow.pipeline.tables.names import template_name
 from prefixflow.pipeline.tables.table import Table
+from prefixflow.pipeline.tasks.batch_file.task import is_batch_file
 from prefixflow.pipeline.urls import Url
 from prefixflow.pipeline.validation import user_path
 
@@ -112,11 +111,7 @@ def _tasks(guesses: Guesses) -> Iterator[str]:
 
 
 def _can_be_kept(column: str) -> bool:
-    try:
-        results_schema({column: pa.null()}, {})
-    except JobError:
-        return False
-    return not column.startswith(("predicted_label", "short_summary", "output"))
+    return column not in OWN_COLUMNS and not column.startswith(("predicted_label", "short_summary", "output"))
 
 
 def _key(key: str, value: str, comment: str) -> str:

@@ -1,25 +1,27 @@
 """What a job would do and cost, found without loading weights."""
 
 import datetime
+import functools
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from prefixflow.pipeline.advice.warnings import job_warnings, price_warnings
-from prefixflow.pipeline.caches.result_cache import Cascade
-from prefixflow.pipeline.prices.forecast import forecasts, provider_chats
-from prefixflow.pipeline.prices.catalog import load_prices
-from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.caches.result_cache import ResultCache
 from prefixflow.pipeline.job.options import Options, Pricing
-from prefixflow.pipeline.planning.planner import Planner, first_round
+from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.models.model import Model
+from prefixflow.pipeline.planning.failures import Failures
+from prefixflow.pipeline.planning.planner import Counts, RoundPlan, first_round
 from prefixflow.pipeline.planning.shown import prompts_of
 from prefixflow.pipeline.planning.traffic import Traffic
+from prefixflow.pipeline.prices.catalog import load_prices
+from prefixflow.pipeline.prices.forecast import forecast, provider_chats
 from prefixflow.pipeline.prompts.provider import ProviderChat, RoughTokenizer
-from prefixflow.pipeline.planning.failures import Failures
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.run.checked_job import check_job, models_of
 
 logger = logging.getLogger(__name__)
 
@@ -89,35 +91,53 @@ def plan_job(
     prices = load_prices(pricing.price, datetime.datetime.now(datetime.UTC))
     if pricing.hourly_price and not prices:
         logger.warning("plan has no measured seconds to price: add --price for a break-even time, or use compare.")
-    chats = provider_chats(prices)
-    stand_in = next(iter(chats.values()), ProviderChat(RoughTokenizer())) if prices else None
-    workload = Workload(job, given, stand_in)
-    prompts = None if show is None else prompts_of(workload, show)
-    uses_cache = given.cache == "all" and workload.chat is not stand_in
-    planner, failures = _plan_against_cache(workload) if uses_cache else first_round(workload)
-    traffic = planner.traffic
-    left = traffic.only(~planner.is_skipped[traffic.order])
-    warnings, priced = job_warnings(workload, traffic, planner.rows), []
-    found = forecasts(workload, planner, failures.rows, prices, chats, pricing.hourly_price)
-    for each, (entry, billed) in zip(prices, found, strict=True):
+    checked = check_job(job, given)
+    job, chats = checked.job, provider_chats(prices, checked.date)
+    # A batch file may name a provider's model, which unlike a hub's has no owner in its name.
+    has_model = not prices or checked.has_own_model or "/" in (job.model or "")
+    stand_in = Model(name="", version="", chat=next(iter(chats.values()), ProviderChat(RoughTokenizer(), checked.date)))
+    models = models_of(checked.backends()) if has_model else dict.fromkeys(checked.tasks.columns, stand_in)
+    builder = checked.builders(models)[0]
+    prompts = None if show is None else prompts_of(builder, show)
+    uses_cache = given.cache == "all" and has_model
+    with closing(ResultCache(job, builder, checked.cache_settings)) if uses_cache else nullcontext() as cache:
+        plan, failures = first_round(builder, cache.sources(0) if cache else ())
+    counts, traffic = plan.counts, plan.traffic
+    left = traffic.only(~plan.is_skipped[traffic.order])
+    warnings, priced = job_warnings(job, builder, traffic, counts.rows), []
+    has_too_long = any(action == "error" for _, action in counts.overflows)
+    # A provider bills a request's schema as prompt tokens, in a form of its own.
+    is_plain = not given.raw and bool(job.tasks or {"schema", "body"}.isdisjoint(checked.input.prompt_columns))
+
+    @functools.cache
+    def recount(provider: ProviderChat | None) -> tuple[RoundPlan, Failures]:
+        if (chat := provider or builder.model.chat) is builder.model.chat and not has_too_long:
+            return plan, failures
+        model = replace(builder.model, chat=chat, window=None if has_too_long else builder.model.window)
+        return first_round(checked.builders(dict.fromkeys(models, model))[0])
+
+    for each in prices:
+        own, refused = recount(chat := chats.get(each.name))
+        is_exact = chat is not None and is_plain and not chat.saw_tools
+        entry, billed = forecast(each, plan, own, refused.rows, is_exact, pricing.hourly_price)
         priced.append(entry)
         warnings += price_warnings(billed, each)
 
     return Plan(
-        rows=planner.rows,
-        requests=planner.requests.total(),
-        stored_requests=planner.stored,
+        rows=counts.rows,
+        requests=counts.requests.total(),
+        stored_requests=counts.stored,
         failed_rows=failures.rows,
-        prompt_tokens=planner.prompt_tokens.total(),
+        prompt_tokens=counts.prompt_tokens.total(),
         skipped_tokens=int(traffic.length.sum() - left.length.sum()),
         computed_tokens=int(left.length.sum() - (0 if given.cache == "off" else left.shared.sum())),
-        tokenizer="model" if workload.chat is not stand_in else "tiktoken" if chats else "estimate",
-        layout=workload.job.chosen_layout if workload.job.tasks else None,
-        tasks=list(_tasks(workload, planner)),
-        tree=planner.tree,
-        kv_bytes=None if workload.chat is stand_in else _kv_bytes(traffic, workload.model.kv_bytes_per_token),
-        overflow=[{"task": task, "action": action, "rows": rows} for (task, action), rows in planner.overflows.items()],
-        estimated_later_tokens=planner.note_tokens + planner.waiting_tokens,
+        tokenizer="model" if has_model else "tiktoken" if chats else "estimate",
+        layout=job.chosen_layout if job.tasks else None,
+        tasks=[_task(name, counts) for name in checked.tasks.columns],
+        tree=plan.tree,
+        kv_bytes=_kv_bytes(traffic, per_token) if (per_token := builder.model.kv_bytes_per_token) is not None else None,
+        overflow=[{"task": task, "action": action, "rows": rows} for (task, action), rows in counts.overflows.items()],
+        estimated_later_tokens=counts.note_tokens + counts.waiting_tokens,
         errors=failures.commonest(),
         warnings=warnings,
         prices=priced or None,
@@ -125,15 +145,9 @@ def plan_job(
     )
 
 
-def _plan_against_cache(workload: Workload) -> tuple[Planner, Failures]:
-    with closing(Cascade(workload)) as cascade:
-        return first_round(workload, cascade.sources(0))
-
-
-def _tasks(workload: Workload, planner: Planner) -> Iterator[dict[str, Any]]:
-    for name in workload.task_columns:
-        known = {"task": name, "requests": planner.requests[name], "prompt_tokens": planner.prompt_tokens[name]}
-        yield known | ({"estimated_later_requests": planner.waiting[name]} if planner.waiting[name] else {})
+def _task(name: str, counts: Counts) -> dict[str, Any]:
+    known = {"task": name, "requests": counts.requests[name], "prompt_tokens": counts.prompt_tokens[name]}
+    return known | ({"estimated_later_requests": counts.waiting[name]} if counts.waiting[name] else {})
 
 
 def _kv_bytes(traffic: Traffic, per_token: int) -> dict[str, int]:

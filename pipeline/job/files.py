@@ -12,10 +12,10 @@ from typing import Any
 from prefixflow.pipeline import limits
 from prefixflow.pipeline.errors import JobError, MissingFileError, RowError
 from prefixflow.pipeline.job.yaml_file import parse_yaml
-from prefixflow.pipeline.templates.paths import locate
 from prefixflow.pipeline.tables.formats import READERS, TEXT_ENDINGS, ending
 from prefixflow.pipeline.tables.rows import read_rows
 from prefixflow.pipeline.tables.table import Table
+from prefixflow.pipeline.templates.paths import locate
 from prefixflow.pipeline.templates.untyped import as_untyped, is_untyped
 from prefixflow.pipeline.urls import Url
 

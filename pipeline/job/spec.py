@@ -22,12 +22,12 @@ from pydantic import (
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.caching import CachingSettings
 from prefixflow.pipeline.job.fitting import FittingSettings
-from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.job.sampling import SamplingSettings, as_list
 from prefixflow.pipeline.job.task import FILE_KEYS, Task, stored_name
 from prefixflow.pipeline.job.thinking import TEMPLATE_SWITCHES, ThinkingSettings
 from prefixflow.pipeline.job.yaml_file import read_yaml
 from prefixflow.pipeline.tables.names import template_name, template_names
+from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.urls import Url
 from prefixflow.pipeline.validation import PathText, explain, user_path
 
@@ -133,11 +133,9 @@ class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, 
         """What the job's paths are relative to."""
         return self._file.parent if self._file else Path.cwd()
 
-    @property
-    def thinks(self) -> bool:
-        """Whether any of its requests does."""
-        own = [task.thinking for task in self.tasks.values()] or [None]
-        return any(self.thinking if thinking is None else thinking for thinking in own)
+    def thinks(self, task: str) -> bool:
+        own = self.tasks[task].thinking if self.tasks else None
+        return bool(self.thinking if own is None else own)
 
     @property
     def chosen_layout(self) -> Layout:

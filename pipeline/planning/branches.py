@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from prefixflow.pipeline.records import WITHHELD, Planned
+from prefixflow.pipeline.records import WITHHELD, Request
 
 _LARGEST = 200
 _SNIPPET_TOKENS = 32
@@ -56,11 +56,11 @@ class TreeTop:
 
     def __init__(self) -> None:
         self._walk = TreeWalk()
-        self._last: Planned | None = None
+        self._last: Request | None = None
         self._sensitive_streak = 0
         self._largest: list[tuple[int, int, int, Branch, list[int], bool]] = []
 
-    def add(self, request: Planned | None, shared: int) -> None:
+    def add(self, request: Request | None, shared: int) -> None:
         for branch in self._walk.step(shared)[1]:
             if branch.end - branch.start < _LEAST_TOKENS:
                 continue

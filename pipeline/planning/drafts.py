@@ -1,17 +1,21 @@
-"""Rows to requests as text."""
+"""Rows to prompts, each with what it is for."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import count, groupby
 from operator import attrgetter
 from typing import NamedTuple
 
 from prefixflow.pipeline.errors import RowError
-from prefixflow.pipeline.planning.estimates import Outlook
+from prefixflow.pipeline.planning.estimates import FollowUpEstimator
 from prefixflow.pipeline.planning.row_state import Move, RowState, Waiting
-from prefixflow.pipeline.records import WAITING, Entry, Origin
+from prefixflow.pipeline.records import Answer, Origin
 from prefixflow.pipeline.tables.rows import Row
-from prefixflow.pipeline.tasks.task import Ask, RowTask
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.tasks.fitting.window import Window
+from prefixflow.pipeline.tasks.graph import TaskGraph
+from prefixflow.pipeline.tasks.privacy import Privacy
+from prefixflow.pipeline.tasks.prompt import Prompt
+from prefixflow.pipeline.tasks.task import RowTask
 
 
 class Draft(NamedTuple):
@@ -20,45 +24,57 @@ class Draft(NamedTuple):
     origin: Origin
     task: RowTask
     row: Row
-    ask: Ask | RowError | Waiting
+    prompt: Prompt | RowError | Waiting
     hold: int = 0
 
 
-def draft_requests(workload: Workload, rows: Iterable[Row], history: Sequence[Iterable[Entry]] = ()) -> Iterator[Draft]:
-    """The next round's requests. `history` has each earlier round's entries, in input order."""
-    order, outlook = count(), Outlook(workload) if workload.needed and not history else None
-    for row, rounds in _with_history(rows, history):
-        moves: Iterable[Move] = RowState(workload, row, rounds).moves()
-        moves, hold = outlook.of(list(moves)) if outlook else (moves, 0)
-        for move in moves:
-            yield from drafts_of(workload, move, order, hold)
+@dataclass(frozen=True)
+class Drafter:
+    """For one model's rounds. The tasks of other models wait."""
+
+    tasks: TaskGraph
+    privacy: Privacy
+    windows: Mapping[str, Window]
+    """By task: that of its model."""
+    window: Window
+    holds_kv: bool
+
+    def drafts(self, rows: Iterable[Row], history: Sequence[Iterable[Answer]] = ()) -> Iterator[Draft]:
+        """The next round's. `history` has each earlier round's answers, in input order."""
+        may_wait = self.tasks.needed or len(set(self.windows.values())) > 1
+        estimator = FollowUpEstimator(self.tasks, self.windows, self.window) if may_wait and not history else None
+        order = count()
+        for row, rounds in _with_history(rows, history):
+            moves: Iterable[Move] = self.state(row, rounds).moves()
+            moves, hold = estimator.of(list(moves)) if estimator else (moves, 0)
+            for move in moves:
+                yield from self.drafts_of(move, order, hold if self.holds_kv else 0)
+
+    def state(self, row: Row, rounds: Sequence[Sequence[Answer]]) -> RowState:
+        return RowState(self.tasks, self.windows, self.window, row, rounds)
+
+    def drafts_of(self, move: Move, order: Iterator[int], hold: int) -> Iterator[Draft]:
+        task, row, prompts = move
+        try:
+            tenant = None if isinstance(prompts[0], RowError) else self.privacy.tenant(row)
+        except RowError as error:
+            tenant, prompts = None, [error]
+        is_sensitive, is_needed = self.privacy.is_sensitive(row), task.name in self.tasks.needed
+        for prompt in prompts:
+            origin = Origin(order=next(order), row=row.index, task=task.name, item=task.item)
+            origin.tenant, origin.is_sensitive = tenant, is_sensitive
+            if isinstance(prompt, Prompt):
+                origin.stage, origin.truncated_tokens = prompt.stage, prompt.truncated_tokens
+                origin.item, origin.choice = task.item if prompt.item is None else prompt.item, prompt.choice
+                origin.chunk_start, origin.chunk_end = prompt.span or (None, None)
+            yield Draft(origin, task, row, prompt, hold if is_needed and origin.stage == "answer" else 0)
 
 
-def drafts_of(workload: Workload, move: Move, order: Iterator[int], hold: int) -> Iterator[Draft]:
-    task, row, asks = move
-    try:
-        tenant = None if isinstance(asks[0], RowError) else workload.privacy.tenant(row)
-    except RowError as error:
-        tenant, asks = None, [error]
-    is_sensitive = workload.privacy.is_sensitive(row)
-    for ask in asks:
-        origin = Origin(
-            order=next(order), row=row.index, task=task.name, item=task.item, tenant=tenant, is_sensitive=is_sensitive
-        )
-        if isinstance(ask, Ask):
-            origin.stage, origin.truncated_tokens = ask.stage, ask.truncated_tokens
-            origin.item, origin.choice = task.item if ask.item is None else ask.item, ask.choice
-            origin.chunk_start, origin.chunk_end = ask.span or (None, None)
-        elif isinstance(ask, Waiting):
-            origin.stage = WAITING
-        yield Draft(origin, task, row, ask, hold if origin.stage == "answer" and task.name in workload.needed else 0)
-
-
-def _with_history(rows: Iterable[Row], history: Sequence[Iterable[Entry]]) -> Iterator[tuple[Row, list[list[Entry]]]]:
-    streams = [groupby(entries, attrgetter("row")) for entries in history]
+def _with_history(rows: Iterable[Row], history: Sequence[Iterable[Answer]]) -> Iterator[tuple[Row, list[list[Answer]]]]:
+    streams = [groupby(answers, attrgetter("row")) for answers in history]
     heads = [next(stream, None) for stream in streams]
     for row in rows:
-        rounds: list[list[Entry]] = [[] for _ in streams]
+        rounds: list[list[Answer]] = [[] for _ in streams]
         for index, head in enumerate(heads):
             if head and head[0] == row.index:
                 rounds[index], heads[index] = list(head[1]), next(streams[index], None)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from prefixflow.engine.step import Indices
-from prefixflow.pipeline.records import KEY_BYTES, Planned
+from prefixflow.pipeline.records import KEY_BYTES, Request
 
 _LIMIT_BYTES = 8
 
@@ -16,7 +16,7 @@ class Duplicates:
         self._identities = bytearray()
         self._orders = array("q")
 
-    def add(self, requests: Iterable[Planned]) -> None:
+    def add(self, requests: Iterable[Request]) -> None:
         """In input order. One without a key is nobody's duplicate."""
         for request in requests:
             if request.key:

@@ -1,40 +1,49 @@
 """What a row's waiting tasks are likely to ask, and whether its KV is worth holding for them."""
 
+from collections.abc import Mapping
+
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.planning.row_state import Move, Waiting
 from prefixflow.pipeline.prompts.encoding import shared_length
-from prefixflow.pipeline.tasks.task import Ask, with_stand_ins
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.tasks.fitting.window import Window
+from prefixflow.pipeline.tasks.graph import TaskGraph
+from prefixflow.pipeline.tasks.prompt import Prompt
+from prefixflow.pipeline.tasks.task import with_stand_ins
 
 
-class Outlook:
-    def __init__(self, workload: Workload) -> None:
-        self._workload = workload
-        self._openings = {task: task.opening(workload.chat) for task in workload.tasks if task.references}
+class FollowUpEstimator:
+    def __init__(self, tasks: TaskGraph, windows: Mapping[str, Window], own: Window) -> None:
+        self._needed, self._windows, self._own = tasks.needed, windows, own
+        may_wait = [task for task in tasks if task.references or windows[task.name] is not own]
+        self._openings = {task: task.opening(windows[task.name].chat) for task in may_wait}
 
     def of(self, moves: list[Move]) -> tuple[list[Move], int]:
         """The moves with their estimates, and the KV slots that the largest follow-up takes: 0 if none would share."""
-        window, needed = self._workload.window, self._workload.needed
-        asks = (ask for task, _, own in moves if task.name in needed for ask in own if isinstance(ask, Ask))
-        first = next((ask for ask in asks if ask.stage == "answer"), None)
+        prompts = (
+            prompt
+            for task, _, own in moves
+            if task.name in self._needed
+            for prompt in own
+            if isinstance(prompt, Prompt)
+        )
+        first = next((prompt for prompt in prompts if prompt.stage == "answer"), None)
         previous, hold, estimated = first.text if first else "", 0, []
         for move in moves:
-            if not (isinstance(move.asks[0], Waiting) and (likely := self._likely(move))):
+            if not (isinstance(move.prompts[0], Waiting) and (likely := self._likely(move))):
                 estimated.append(move)
                 continue
-            opening, tokens = self._openings[move.task], 0
-            for ask in likely:
-                shared = max(shared_length(opening, ask.text), shared_length(previous, ask.text))
-                previous, tokens = ask.text, tokens + window.chat.tokenizer.count(ask.text[shared:])
-            estimated.append(move._replace(asks=[Waiting(likely[0], len(likely), tokens)]))
-            if first and likely[0].stage == "answer" and shared_length(first.text, likely[0].text) > len(opening):
-                hold = max(
-                    hold, tokens + window.answer_tokens(first.decoding) + window.answer_tokens(likely[0].decoding)
-                )
-        return estimated, 0 if self._workload.options.cache == "off" else hold
+            window, opening, tokens = self._windows[move.task.name], self._openings[move.task], 0
+            for prompt in likely:
+                shared = max(shared_length(opening, prompt.text), shared_length(previous, prompt.text))
+                previous, tokens = prompt.text, tokens + window.chat.tokenizer.count(prompt.text[shared:])
+            estimated.append(move._replace(prompts=[Waiting(likely[0], len(likely), tokens)]))
+            can_follow = window is self._own and likely[0].stage == "answer"
+            if first and can_follow and shared_length(first.text, likely[0].text) > len(opening):
+                hold = max(hold, tokens + sum(window.answer_tokens(each.decoding) for each in (first, likely[0])))
+        return estimated, hold
 
-    def _likely(self, move: Move) -> list[Ask]:
+    def _likely(self, move: Move) -> list[Prompt]:
         try:
-            return list(next(move.task.program(with_stand_ins(move.row, move.task), self._workload.window))())
+            return list(next(move.task.program(with_stand_ins(move.row, move.task), self._windows[move.task.name]))())
         except RowError:  # The true answers may do better.
             return []

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from prefixflow.pipeline.records import WITHHELD, Entry
+from prefixflow.pipeline.records import WITHHELD, Answer
 
 
 class Failures:
@@ -14,17 +14,17 @@ class Failures:
         self._withheld: dict[str, str] = {}
         self._last_row = -1
 
-    def add(self, entries: Iterable[Entry]) -> None:
-        """Entries come in input order. A row counts once, under its first error."""
-        for entry in entries:
-            if entry.error_code and entry.row != self._last_row:
-                self._last_row = entry.row
-                self._rows[entry.error_code] += 1
-                if entry.is_sensitive:
+    def add(self, answers: Iterable[Answer]) -> None:
+        """Answers come in input order. A row counts once, under its first error."""
+        for answer in answers:
+            if answer.error_code and answer.row != self._last_row:
+                self._last_row = answer.row
+                self._rows[answer.error_code] += 1
+                if answer.is_sensitive:
                     cause = f"{WITHHELD} The message is only in the results."
-                    self._withheld.setdefault(entry.error_code, entry.blame(f"row {entry.row}", cause))
+                    self._withheld.setdefault(answer.error_code, answer.blame(f"row {answer.row}", cause))
                 else:
-                    self._examples.setdefault(entry.error_code, entry.error)
+                    self._examples.setdefault(answer.error_code, answer.error)
 
     @property
     def rows(self) -> int:

@@ -12,15 +12,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prefixflow.engine.tree import shareable_length
-from prefixflow.pipeline.records import TOKEN_BYTES, Planned, schema_of, to_table
+from prefixflow.pipeline.records import TOKEN_BYTES, Request, schema_of, to_table
 
-_SCHEMA = schema_of(Planned).remove(schema_of(Planned).get_field_index("prompt"))
+_SCHEMA = schema_of(Request).remove(schema_of(Request).get_field_index("prompt"))
 _STORED = _SCHEMA.append(pa.field("shared", pa.int64())).append(pa.field("tokens", pa.large_binary()))
 _GROUP_REQUESTS = 512
 _GROUP_BYTES = 1 << 20
 
 
-def with_shared(requests: Iterable[Planned]) -> Iterator[tuple[Planned, int]]:
+def with_shared(requests: Iterable[Request]) -> Iterator[tuple[Request, int]]:
     """Each request, and how many tokens it shares with the one before."""
     previous, last_fence = np.empty(0, np.int32), None
     for request in requests:
@@ -29,10 +29,10 @@ def with_shared(requests: Iterable[Planned]) -> Iterator[tuple[Planned, int]]:
         previous, last_fence = tokens, fence
 
 
-def write_requests(file: BinaryIO, requests: Iterable[Planned]) -> None:
+def write_requests(file: BinaryIO, requests: Iterable[Request]) -> None:
     """In small row groups, so that many such files can be read side by side."""
     with pq.ParquetWriter(file, _STORED, compression="zstd", write_statistics=False) as writer:
-        group: list[tuple[Planned, int, bytes]] = []
+        group: list[tuple[Request, int, bytes]] = []
         size = 0
         for request, shared in with_shared(requests):
             group.append((request, shared, request.prompt[shared * TOKEN_BYTES :]))
@@ -44,16 +44,16 @@ def write_requests(file: BinaryIO, requests: Iterable[Planned]) -> None:
             writer.write_table(_table(group))
 
 
-def read_requests(path: Path) -> Iterator[Planned]:
+def read_requests(path: Path) -> Iterator[Request]:
     prompt = b""
     with pq.ParquetFile(path) as file:
         for group in range(file.num_row_groups):
             for values in file.read_row_group(group, use_threads=False).to_pylist():
                 prompt = prompt[: values.pop("shared") * TOKEN_BYTES] + values.pop("tokens")
-                yield Planned(**values, prompt=prompt)
+                yield Request(**values, prompt=prompt)
 
 
-def _table(group: list[tuple[Planned, int, bytes]]) -> pa.Table:
+def _table(group: list[tuple[Request, int, bytes]]) -> pa.Table:
     requests, shared, tokens = zip(*group, strict=True)
     columns = [*to_table(requests, _SCHEMA).columns, pa.array(shared, pa.int64()), pa.array(tokens, pa.large_binary())]
     return pa.table(columns, schema=_STORED)

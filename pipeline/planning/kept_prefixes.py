@@ -14,7 +14,7 @@ LEAST_TOKENS = 256
 _LEAST_ROWS, _LEAST_SHARE = 4, 0.05
 
 
-class Keepers:
+class PrefixPicker:
     def __init__(self, requests: int) -> None:
         self._least_requests = max(_LEAST_ROWS, _LEAST_SHARE * requests)
         self._walk = TreeWalk()

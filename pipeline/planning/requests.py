@@ -1,21 +1,27 @@
 """Drafts to tokenized requests, a batch at a time."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from prefixflow.engine.tree import Tokens, common_length, tree_order
 from prefixflow.pipeline.answers.decoding import Decoding, Limits
+from prefixflow.pipeline.answers.labels import LabelFitter
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.job.sampling import hashed_seed
 from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.row_state import Waiting
 from prefixflow.pipeline.prompts.encoding import encode_shared
-from prefixflow.pipeline.records import Entry, Planned
+from prefixflow.pipeline.records import Answer, Request
 from prefixflow.pipeline.tables.rows import Row
-from prefixflow.pipeline.tasks.task import Ask, RowTask, StandaloneTask
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.tasks.fitting.window import Window
+from prefixflow.pipeline.tasks.prompt import Prompt
+from prefixflow.pipeline.tasks.seeds import RowSeeds
+from prefixflow.pipeline.tasks.task import RowTask, StandaloneTask
+from prefixflow.pipeline.templates.template import to_json
 
 _BATCH_REQUESTS = 16_384
 _BATCH_CHARACTERS = 16 << 20
@@ -28,82 +34,89 @@ _WAYS_TO_FIT = (
 _LOWER_THE_LIMIT = "Lower max_tokens, or pass --max-tokens."
 
 
-def plan_batches(workload: Workload, drafts: Iterable[Draft]) -> Iterator[list[Planned | Entry]]:
-    """Each draft as a request that is ready to run, or as the entry that refuses it."""
-    batch: list[Draft] = []
-    size, seeds = 0, _Seeds(workload)
-    for draft in drafts:
-        if isinstance(draft.ask, Ask) and len(draft.ask.text) > _COUNT_FIRST:
-            draft = _counted(workload, draft, draft.ask)
-        batch.append(draft)
-        size += len(draft.ask.text) if isinstance(draft.ask, Ask) else 0
-        if len(batch) == _BATCH_REQUESTS or size >= _BATCH_CHARACTERS:
-            yield _plan(workload, batch, seeds)
-            batch, size = [], 0
-    if batch:
-        yield _plan(workload, batch, seeds)
+class Encoder:
+    def __init__(
+        self, window: Window, tasks: Sequence[RowTask], seeds: RowSeeds, *, fences: bool, messages: bool
+    ) -> None:
+        """`fences` counts each prompt's fixed tokens, and `messages` keeps its conversation."""
+        self._window, self._tasks, self._seeds = window, tasks, seeds
+        self._fences, self._messages = fences, messages
+        self._chat, self._labels = window.chat, LabelFitter(window.chat.tokenizer)
 
+    def batches(self, drafts: Iterable[Draft]) -> Iterator[list[Request | Answer]]:
+        """Each draft as a request that is ready to run, or as the answer that refuses it or puts it off."""
+        batch: list[Draft] = []
+        size, seeds = 0, _Seeds(self._seeds)
+        for draft in drafts:
+            if isinstance(draft.prompt, Prompt) and len(draft.prompt.text) > _COUNT_FIRST:
+                draft = self._counted(draft, draft.prompt)
+            batch.append(draft)
+            size += len(draft.prompt.text) if isinstance(draft.prompt, Prompt) else 0
+            if len(batch) == _BATCH_REQUESTS or size >= _BATCH_CHARACTERS:
+                yield list(self._records(batch, seeds))
+                batch, size = [], 0
+        if batch:
+            yield list(self._records(batch, seeds))
 
-def encode_prompts(workload: Workload, texts: list[str]) -> list[Tokens]:
-    prompts = encode_shared(workload.chat.tokenizer, texts)
-    return prompts if workload.chat.has_template else [_started(prompt, workload) for prompt in prompts]
+    def requests(self, drafts: Iterable[Draft]) -> Iterator[Request]:
+        """Only those that can run."""
+        return (record for batch in self.batches(drafts) for record in batch if isinstance(record, Request))
 
+    def tokens(self, texts: list[str]) -> list[Tokens]:
+        prompts = encode_shared(self._chat.tokenizer, texts)
+        return prompts if self._chat.has_template else list(map(self._started, prompts))
 
-def _started(prompt: Tokens, workload: Workload) -> Tokens:
-    start = workload.chat.tokenizer.start_tokens
-    return prompt if prompt[: len(start)].tolist() == start else np.concatenate([np.array(start, np.int32), prompt])
+    @cached_property
+    def openings(self) -> dict[RowTask, Tokens]:
+        """The job's own text with which each task's prompts begin."""
+        return dict(zip(self._tasks, self.tokens([task.opening(self._chat) for task in self._tasks]), strict=True))
 
+    def _started(self, tokens: Tokens) -> Tokens:
+        start = self._chat.tokenizer.start_tokens
+        return tokens if tokens[: len(start)].tolist() == start else np.concatenate([np.array(start, np.int32), tokens])
 
-def fixed_openings(workload: Workload) -> dict[RowTask, Tokens]:
-    texts = [task.opening(workload.chat) for task in workload.tasks]
-    return dict(zip(workload.tasks, encode_prompts(workload, texts), strict=True))
-
-
-def _counted(workload: Workload, draft: Draft, ask: Ask) -> Draft:
-    try:
-        _limits(ask.decoding, workload.chat.tokenizer.count(ask.text), workload.window.size)
-    except RowError as error:
-        return draft._replace(ask=error)
-    return draft
-
-
-def _plan(workload: Workload, drafts: list[Draft], seeds: "_Seeds") -> list[Planned | Entry]:
-    prompts = iter(encode_prompts(workload, [draft.ask.text for draft in drafts if isinstance(draft.ask, Ask)]))
-    records: list[Planned | Entry] = []
-    fixed = fixed_openings(workload) if workload.privacy.is_needed else None
-    for origin, task, row, ask, hold in drafts:
-        if isinstance(ask, Waiting):
-            records.append(Entry(**origin.origin()))
-            continue
+    def _counted(self, draft: Draft, prompt: Prompt) -> Draft:
         try:
-            if isinstance(ask, RowError):
-                raise ask
-            prompt, decoding = _started(next(prompts), workload) if ask.is_raw else next(prompts), ask.decoding
-            limits = None
-            if decoding.thinking:
-                decoding, limits = workload.window.thoughts.fit(decoding, len(prompt))
-            elif decoding.labels:
-                prompt, decoding = workload.label_fitter.fit(ask.text, prompt, decoding)
-            elif (ask.is_raw or workload.chat.raw) and decoding.json_schema is None:
-                decoding = decoding.continuing
-            max_tokens, typical_tokens = limits or _limits(decoding, len(prompt), workload.window.size)
-            records.append(
-                Planned(
-                    **origin.origin(),
-                    decoding=decoding.stored,
-                    max_tokens=max_tokens,
-                    typical_tokens=typical_tokens,
-                    seed=seeds.of(task, row, ask),
-                    prompt=tree_order(prompt),
-                    fixed_tokens=common_length(prompt, fixed[task]) if fixed else 0,
-                    hold=hold,
-                )
-            )
+            _limits(prompt.decoding, self._chat.tokenizer.count(prompt.text), self._window.size)
         except RowError as error:
-            refused = Entry(**origin.origin(), error_code=error.code, error=origin.blame(row.place, error))
-            refused.truncated_tokens = 0
-            records.append(refused)
-    return records
+            return draft._replace(prompt=error)
+        return draft
+
+    def _records(self, drafts: list[Draft], seeds: "_Seeds") -> Iterator[Request | Answer]:
+        encoded = iter(self.tokens([draft.prompt.text for draft in drafts if isinstance(draft.prompt, Prompt)]))
+        for draft in drafts:
+            origin, _, row, prompt, _ = draft
+            try:
+                if isinstance(prompt, RowError):
+                    raise prompt
+                if isinstance(prompt, Waiting):
+                    yield Answer(**origin.origin(), is_waiting=True)
+                else:
+                    yield self._request(draft, prompt, next(encoded), seeds)
+            except RowError as error:
+                refused = Answer(**origin.origin(), error_code=error.code, error=origin.blame(row.place, error))
+                yield replace(refused, truncated_tokens=0)
+
+    def _request(self, draft: Draft, prompt: Prompt, tokens: Tokens, seeds: "_Seeds") -> Request:
+        tokens, decoding, limits = self._started(tokens) if prompt.is_raw else tokens, prompt.decoding, None
+        if decoding.thinking:
+            decoding, limits = self._window.thoughts.fit(decoding, len(tokens))
+        elif decoding.labels:
+            tokens, decoding = self._labels.fit(prompt.text, tokens, decoding)
+        elif (prompt.is_raw or self._chat.raw) and decoding.json_schema is None:
+            decoding = decoding.continuing
+        max_tokens, typical_tokens = limits or _limits(decoding, len(tokens), self._window.size)
+        return Request(
+            **draft.origin.origin(),
+            decoding=decoding.stored,
+            max_tokens=max_tokens,
+            typical_tokens=typical_tokens,
+            seed=seeds.of(draft.task, draft.row, prompt),
+            prompt=tree_order(tokens),
+            conversation=to_json({"messages": prompt.messages, "tools": prompt.tools}) if self._messages else None,
+            fixed_tokens=common_length(tokens, self.openings[draft.task]) if self._fences else 0,
+            hold=draft.hold,
+        )
 
 
 def _limits(decoding: Decoding, prompt_tokens: int, window: int) -> Limits:
@@ -123,18 +136,18 @@ def _limits(decoding: Decoding, prompt_tokens: int, window: int) -> Limits:
 class _Seeds:
     """A request's own seed keeps its meaning. Any other request draws by itself, even beside an equal one."""
 
-    def __init__(self, workload: Workload) -> None:
-        self._workload, self._row = workload, -1
+    def __init__(self, rows: RowSeeds) -> None:
+        self._rows, self._row = rows, -1
         self._repeats = Counter[tuple[int, int]]()
 
-    def of(self, task: RowTask, row: Row, ask: Ask) -> int:
+    def of(self, task: RowTask, row: Row, prompt: Prompt) -> int:
         """A row's requests must come one after the other."""
-        given = ask.decoding.seed
-        if not ask.decoding.temperature or (given is not None and isinstance(task, StandaloneTask)):
-            return (given or 0) ^ ask.choice
+        given = prompt.decoding.seed
+        if not prompt.decoding.temperature or (given is not None and isinstance(task, StandaloneTask)):
+            return (given or 0) ^ prompt.choice
         if row.index != self._row:
             self._row, self._repeats = row.index, Counter()
-        seed = self._workload.seeds.of(row, task.columns, self._workload.job.seed if given is None else given)
-        repeats = self._repeats[draw := (seed ^ ask.choice, hash(ask.text))]
+        seed = self._rows.of(row, task.columns, given)
+        repeats = self._repeats[draw := (seed ^ prompt.choice, hash(prompt.text))]
         self._repeats[draw] += 1
         return hashed_seed((draw[0], repeats)) if repeats else draw[0]

@@ -1,23 +1,25 @@
 """Where one row's tasks stand after the answers so far, and what each of them asks next."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from prefixflow.pipeline.errors import NullError, RowError
-from prefixflow.pipeline.records import WAITING, Entry
+from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tables.rows import Row
+from prefixflow.pipeline.tasks.fitting.window import Window
+from prefixflow.pipeline.tasks.graph import TaskGraph
+from prefixflow.pipeline.tasks.prompt import Prompt
 from prefixflow.pipeline.tasks.references import References
-from prefixflow.pipeline.tasks.task import Ask, RowTask
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.tasks.task import RowTask
 
 
 @dataclass(frozen=True, slots=True)
 class Waiting:
-    """Stands for the requests of a task that needs an answer which has yet to come."""
+    """Stands for the requests of a task that needs an answer which has yet to come, or another model."""
 
-    likely: Ask | None = None
+    likely: Prompt | None = None
     """The first of them, with stand-ins for those answers."""
     requests: int = 1
     tokens: int = 0
@@ -28,7 +30,7 @@ class Move(NamedTuple):
     task: RowTask
     row: Row
     """With the answers that the task uses among its cells."""
-    asks: Sequence[Ask | RowError | Waiting]
+    prompts: Sequence[Prompt | RowError | Waiting]
 
 
 class _NotYetError(Exception):
@@ -36,21 +38,23 @@ class _NotYetError(Exception):
 
 
 class RowState:
-    def __init__(self, workload: Workload, row: Row, rounds: Sequence[Sequence[Entry]]) -> None:
-        """`rounds` has the row's entries in each round so far."""
-        self._workload, self._row = workload, row
-        self._rounds: dict[tuple[str, int | None], list[list[Entry]]] = {}
-        for entries in rounds:
-            for member, own in workload.by_member(entry for entry in entries if entry.stage != WAITING).items():
-                self._rounds.setdefault(member, []).append(own)
-        self._answers: defaultdict[str, dict[int | None, Entry | None]] = defaultdict(dict)
-        self._failures: dict[str, Entry] = {}
+    def __init__(
+        self, tasks: TaskGraph, windows: Mapping[str, Window], own: Window, row: Row, rounds: Sequence[Sequence[Answer]]
+    ) -> None:
+        """`rounds` has the row's answers in each round so far. Only tasks with the `own` window can run in this one."""
+        self._tasks, self._windows, self._own, self._row = tasks, windows, own, row
+        self._rounds: dict[tuple[str, int | None], list[list[Answer]]] = {}
+        for answers in rounds:
+            for member, given in tasks.by_member(answer for answer in answers if not answer.is_waiting).items():
+                self._rounds.setdefault(member, []).append(given)
+        self._answers: defaultdict[str, dict[int | None, Answer | None]] = defaultdict(dict)
+        self._failures: dict[str, Answer] = {}
         self._unfinished: set[str] = set()
         self._results: dict[str, dict[str, Any]] = {}
 
     def moves(self, is_under_way: Callable[[RowTask], bool] = lambda _: False) -> Iterator[Move]:
         """For each task that has not ended. One that is under way is not asked again."""
-        for task in self._workload.tasks:
+        for task in self._tasks:
             rounds = self._rounds.get((task.name, task.item), [])
             if rounds and self._has_ended(task, rounds[-1]):
                 continue
@@ -60,32 +64,36 @@ class RowState:
             elif rounds:
                 self._answers[task.name][task.item] = None
 
-    def _has_ended(self, task: RowTask, entries: list[Entry]) -> bool:
-        is_upheld = entries[0].stage == "answer" and not entries[0].error_code and task.upholds(self._row, entries[0])
-        if is_upheld and task.name in self._workload.needed:
-            entries = self._workload.validated(entries)
-        if failed := next((entry for entry in entries if entry.error_code), None):
+    def _has_ended(self, task: RowTask, answers: list[Answer]) -> bool:
+        is_supported = (
+            answers[0].stage == "answer" and not answers[0].error_code and task.supports(self._row, answers[0])
+        )
+        if is_supported and task.name in self._tasks.needed:
+            answers = self._tasks.validated(answers)
+        if failed := next((answer for answer in answers if answer.error_code), None):
             self._failures.setdefault(task.name, failed)
-        elif entries[0].stage == "answer":
-            self._answers[task.name][task.item] = entries[0] if is_upheld else None
-        return bool(failed) or entries[0].stage == "answer"
+        elif answers[0].stage == "answer":
+            self._answers[task.name][task.item] = answers[0] if is_supported else None
+        return bool(failed) or answers[0].stage == "answer"
 
-    def _move(self, task: RowTask, rounds: list[list[Entry]], is_under_way: bool) -> Move | None:
+    def _move(self, task: RowTask, rounds: list[list[Answer]], is_under_way: bool) -> Move | None:
         """None if the task is left out, or ends on no answer."""
-        row, window = self._row, self._workload.window
+        row, window = self._row, self._windows[task.name]
         try:
             row.check()
             row = self._with(task.tested)
-            if not task.applies(row, window.chat):
+            if not task.applies(row, window.chat.date):
                 return None
             if is_under_way:
                 return Move(task, row, ())
             row = self._with(task.references)
             program = task.program(row, window)
-            asks = next(program)
-            for entries in rounds:
-                asks = program.send(entries)
-            return Move(task, row, made) if (made := list(asks())) else None
+            prompts = next(program)
+            for answers in rounds:
+                prompts = program.send(answers)
+            if not (made := list(prompts())):
+                return None
+            return Move(task, row, made if window is self._own else [Waiting()])
         except _NotYetError:
             return Move(task, self._row, [Waiting()])
         except RowError as error:
@@ -108,6 +116,6 @@ class RowState:
                 failed.error_code or "", f"it needs the answer of task '{task}', which failed: {failed.error}"
             )
         if task not in self._results:
-            columns = self._workload.task_columns[task]
+            columns = self._tasks.columns[task]
             self._results[task] = dict(zip(columns.fields, columns.cells(self._answers[task]), strict=True))
         return self._results[task]

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
-from prefixflow.pipeline.records import TOKEN_BYTES, Planned
+from prefixflow.pipeline.records import Request
 
 SHARD_SECONDS = 60
 _MAX_REQUESTS = 8192
 _MAX_PROMPT_BYTES = 64 << 20
 _SHARDS_A_WORKER = 8
 
-Ordered = tuple[Planned, int]
+Ordered = tuple[Request, int]
 """A request, and the number of tokens that it shares with the one before."""
 
 
@@ -26,7 +26,7 @@ class Shard(NamedTuple):
 
     @classmethod
     def of(cls, requests: list[Ordered]) -> Self:
-        own = sum(len(request.prompt) // TOKEN_BYTES - shared for request, shared in requests)
+        own = sum(request.length - shared for request, shared in requests)
         return cls(len(requests), own, sum(request.estimated_tokens for request, _ in requests), requests[0][1])
 
 
@@ -54,7 +54,7 @@ def cut_shards(
         yield shard
 
 
-def _share_of_shard(request: Planned, shared: int, tokens: float, most: int) -> float:
+def _share_of_shard(request: Request, shared: int, tokens: float, most: int) -> float:
     """By the scarcest of time, memory and count."""
-    work = len(request.prompt) // TOKEN_BYTES - shared + request.estimated_tokens
-    return max(work / tokens, len(request.prompt) / _MAX_PROMPT_BYTES, 1 / most)
+    work = request.length - shared + request.estimated_tokens
+    return max(work / tokens, request.size / _MAX_PROMPT_BYTES, 1 / most)

@@ -3,41 +3,33 @@
 from typing import Any
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.planning.drafts import Draft, draft_requests
-from prefixflow.pipeline.planning.requests import encode_prompts, plan_batches
+from prefixflow.pipeline.planning.builder import RequestBuilder
+from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.row_state import Waiting
-from prefixflow.pipeline.records import Entry, Planned
-from prefixflow.pipeline.tasks.task import Ask
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.records import Answer, Request
+from prefixflow.pipeline.tasks.prompt import Prompt
 
 
-def prompts_of(workload: Workload, index: int) -> list[dict[str, Any]]:
+def prompts_of(builder: RequestBuilder, index: int) -> list[dict[str, Any]]:
     row = None
-    for row in workload.rows():
+    for row in builder.input.rows():
         if row.index == index:
             break
     else:
         rows = row.index + 1 if row else 0
         raise JobError(f"--show: there is no row {index}; the input has {rows:,} rows, counted from 0")
-    drafts = list(draft_requests(workload, [row]))
-    records = [record for batch in plan_batches(workload, drafts) for record in batch]
-    return [_shown(workload, draft, record) for draft, record in zip(drafts, records, strict=True)]
+    drafts = list(builder.drafter.drafts([row]))
+    records = [record for batch in builder.encoder.batches(drafts) for record in batch]
+    return [_shown(builder, draft, record) for draft, record in zip(drafts, records, strict=True)]
 
 
-def _shown(workload: Workload, draft: Draft, record: Planned | Entry) -> dict[str, Any]:
-    ask = draft.ask.likely if isinstance(draft.ask, Waiting) else draft.ask
-    return {
-        "task": record.task,
-        "item": record.item,
-        "stage": record.stage,
-        "text": workload.chat.tokenizer.unescape(ask.text) if isinstance(ask, Ask) else None,
-        "token_ids": _token_ids(workload, ask, record) if isinstance(ask, Ask) else [],
-        "error": record.error if isinstance(record, Entry) else None,
-    }
-
-
-def _token_ids(workload: Workload, ask: Ask, record: Planned | Entry) -> list[int]:
-    """What the model gets or, for a request that is refused or waits, what it would get."""
-    tokens = record.tokens() if isinstance(record, Planned) else encode_prompts(workload, [ask.text])[0]
-    ids: list[int] = tokens.tolist()
-    return ids
+def _shown(builder: RequestBuilder, draft: Draft, record: Request | Answer) -> dict[str, Any]:
+    """For a request that is refused or waits, the tokens are those that the model would get."""
+    prompt = draft.prompt.likely if isinstance(draft.prompt, Waiting) else draft.prompt
+    text, ids = None, []
+    if isinstance(prompt, Prompt):
+        text = builder.model.chat.tokenizer.unescape(prompt.text)
+        ids = (record.tokens() if isinstance(record, Request) else builder.encoder.tokens([prompt.text])[0]).tolist()
+    stage = "waiting" if isinstance(draft.prompt, Waiting) else record.stage
+    error = record.error if isinstance(record, Answer) else None
+    return {"task": record.task, "item": record.item, "stage": stage, "text": text, "token_ids": ids, "error": error}

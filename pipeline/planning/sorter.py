@@ -9,15 +9,15 @@ from pathlib import Path
 from prefixflow.engine.tree import fenced
 from prefixflow.pipeline.planning.front_coding import read_requests, write_requests
 from prefixflow.pipeline.progress import counting
-from prefixflow.pipeline.records import Planned
+from prefixflow.pipeline.records import Request
 
 _FAN_IN = 128
-_HELD_BYTES = 128 << 20
+_BUFFER_BYTES = 128 << 20
 _REQUEST_BYTES = 400
 """What a request takes in memory beside its prompt."""
 
 
-def _place(request: Planned) -> bytes:
+def _place(request: Request) -> bytes:
     return fenced(request.prompt, request.fence)
 
 
@@ -25,17 +25,17 @@ class TreeSorter:
     def __init__(self, scratch: Path) -> None:
         self._paths = (scratch / f"sorted-{number}.parquet" for number in count())
         self._files: list[Path] = []
-        self._held: list[Planned] = []
+        self._buffer: list[Request] = []
         self._size = 0
 
-    def add(self, requests: Iterable[Planned]) -> None:
+    def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            self._held.append(request)
-            self._size += len(request.prompt) + _REQUEST_BYTES
-            if self._size >= _HELD_BYTES:
+            self._buffer.append(request)
+            self._size += request.size + _REQUEST_BYTES
+            if self._size >= _BUFFER_BYTES:
                 self._write(self._release())
 
-    def sorted(self) -> Iterator[Planned]:
+    def sorted(self) -> Iterator[Request]:
         if not self._files:
             return iter(self._release())
         self._write(self._release())
@@ -43,20 +43,20 @@ class TreeSorter:
             self._write(counting(self._merge(min(excess + 1, _FAN_IN)), "Merging", "requests"))
         return self._merge(len(self._files))
 
-    def _release(self) -> list[Planned]:
-        held, self._held, self._size = self._held, [], 0
+    def _release(self) -> list[Request]:
+        requests, self._buffer, self._size = self._buffer, [], 0
         # Two passes, because a pair of keys would compare the long prompts twice.
-        held.sort(key=attrgetter("order"))
-        held.sort(key=_place)
-        return held
+        requests.sort(key=attrgetter("order"))
+        requests.sort(key=_place)
+        return requests
 
-    def _write(self, requests: Iterable[Planned]) -> None:
+    def _write(self, requests: Iterable[Request]) -> None:
         path = next(self._paths)
         with path.open("wb") as file:
             write_requests(file, requests)
         self._files.append(path)
 
-    def _merge(self, files: int) -> Iterator[Planned]:
+    def _merge(self, files: int) -> Iterator[Request]:
         """The requests of the oldest files, which are deleted once read."""
         paths, self._files = self._files[:files], self._files[files:]
         yield from heapq.merge(*map(read_requests, paths), key=lambda request: (_place(request), request.order))

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from prefixflow.engine.step import Indices
 from prefixflow.pipeline.answers.decoding import load_decoding
 from prefixflow.pipeline.planning.branches import Branch, TreeWalk
-from prefixflow.pipeline.records import TOKEN_BYTES, Planned
-from prefixflow.pipeline.tasks.task import Ask
+from prefixflow.pipeline.records import Request
+from prefixflow.pipeline.tasks.prompt import Prompt
 
 
 @dataclass(frozen=True)
@@ -72,17 +72,16 @@ class TrafficLog:
     def __init__(self) -> None:
         self._numbers, self._marks = array("q"), array("q")
 
-    def mark(self, order: int, ask: Ask) -> None:
+    def mark(self, order: int, prompt: Prompt) -> None:
         """In input order, each request that has a schema, tools or a thought."""
-        head = zlib.crc32(ascii(ask.tools).encode() if ask.tools else b"", _schema_head(ask.decoding.stored))
-        self._marks.extend((order, head, bool(ask.decoding.thinking)))
+        head = zlib.crc32(ascii(prompt.tools).encode() if prompt.tools else b"", _schema_head(prompt.decoding.stored))
+        self._marks.extend((order, head, bool(prompt.decoding.thinking)))
 
-    def add(self, request: Planned, shared: int) -> None:
+    def add(self, request: Request, shared: int) -> None:
         if request.choice:  # It follows the first choice, and is only more output of that request.
             self._numbers[-1] += request.estimated_tokens
             return
-        length = len(request.prompt) // TOKEN_BYTES
-        self._numbers.extend((request.order, request.row, length, shared, request.estimated_tokens))
+        self._numbers.extend((request.order, request.row, request.length, shared, request.estimated_tokens))
 
     def traffic(self) -> Traffic:
         columns = np.array(self._numbers, np.int64).reshape(-1, 5).T

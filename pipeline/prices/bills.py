@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.prices.catalog import Price, Tier
 from prefixflow.pipeline.prices.replay import Usage, replay
-from prefixflow.pipeline.planning.traffic import Traffic
 
 Dollars = NDArray[np.float64]
 SCENARIOS = {

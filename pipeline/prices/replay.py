@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from prefixflow.engine.step import Indices
-from prefixflow.pipeline.prices.catalog import CacheRules
 from prefixflow.pipeline.planning.branches import Branch
 from prefixflow.pipeline.planning.traffic import Traffic
+from prefixflow.pipeline.prices.catalog import CacheRules
 
 _LEAST_STEP = 64
 """Nobody sets a breakpoint for fewer tokens than this, such as a word that some questions happen to begin with."""

@@ -29,7 +29,13 @@ _CUT = f"0{secrets.token_hex(8)}0"
 class ChatFormat(Protocol):
     raw: bool
     has_template: bool
-    date: datetime.date
+
+    @property
+    def date(self) -> datetime.date:
+        """The run's."""
+
+    def on(self, date: datetime.date) -> "ChatFormat":
+        """The same format, for a run of that date."""
 
     @property
     def tokenizer(self) -> Tokenizer: ...
@@ -55,13 +61,13 @@ class ModelChat:
         options: Mapping[str, Any],
         raw: bool,
         today: datetime.date | None = None,
+        date: datetime.date | None = None,
     ) -> None:
         """`today` is what the template gets in place of `date`. Raises `JobError` if it cannot show even a question."""
         self._source, self._options, self._today = source, options, today
         self.raw = raw
         self.has_template = bool(options.get("chat_template") or source.chat_template) and not raw
-        self.date = datetime.date.today()
-        """The run's."""
+        self.date = date or datetime.date.today()
         self._own_switches = [options[name] for name in TEMPLATE_SWITCHES if name in options]
         self._adaptation = Adaptation(self._probe)
         if self.has_template and not self._adaptation.can_show([_QUESTION]):
@@ -79,6 +85,9 @@ class ModelChat:
         template = str(options.get("chat_template", source.chat_template))
         marks = find_marks(template, [token.content for token in added], self._probe(question))
         self.thought_marks = marks if self.has_template else None
+
+    def on(self, date: datetime.date) -> "ModelChat":
+        return self if date == self.date else ModelChat(self._source, self._options, self.raw, self._today, date)
 
     @property
     def uses_date(self) -> bool:

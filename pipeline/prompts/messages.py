@@ -6,8 +6,8 @@ from typing import Any
 
 from prefixflow.pipeline import limits
 from prefixflow.pipeline.errors import RowError
-from prefixflow.pipeline.templates.template import to_json
 from prefixflow.pipeline.tables.rows import describe
+from prefixflow.pipeline.templates.template import to_json
 
 Message = dict[str, Any]
 Tool = dict[str, Any]

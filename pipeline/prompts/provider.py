@@ -84,11 +84,13 @@ class ProviderChat:
     has_template = True
     thought_marks = ThoughtMarks()
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
-        self.date = datetime.date.today()
+    def __init__(self, tokenizer: Tokenizer, date: datetime.date) -> None:
+        self.tokenizer, self.date = tokenizer, date
         self.saw_tools = False
         """Providers do not publish how they write tools and their calls, so those are counted only roughly."""
+
+    def on(self, date: datetime.date) -> "ProviderChat":
+        return self if date == self.date else ProviderChat(self.tokenizer, date)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinks: bool = False) -> str:
         self.saw_tools |= bool(tools) or any("tool_calls" in m or m["role"] == "tool" for m in messages)

@@ -16,17 +16,17 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from prefixflow.pipeline.advice.warnings import price_warnings
-from prefixflow.pipeline.prices.bills import as_billed, bill, describe, money
-from prefixflow.pipeline.prices.catalog import Price, load_prices
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.options import Pricing
 from prefixflow.pipeline.planning.traffic import Traffic
+from prefixflow.pipeline.prices.bills import as_billed, bill, describe, money
+from prefixflow.pipeline.prices.catalog import Price, load_prices
 from prefixflow.pipeline.records import WITHHELD
 from prefixflow.pipeline.results.columns import CACHE_LEVELS
 from prefixflow.pipeline.store.comparison import ComparisonFolder
 from prefixflow.pipeline.store.durable import is_whole_parquet, read_json
 from prefixflow.pipeline.store.folder import RunFolder
-from prefixflow.pipeline.store.rounds import Round
+from prefixflow.pipeline.store.rounds import RoundFolder
 from prefixflow.pipeline.tables.arrow import python_rows
 
 _OWN_MACHINE = "own machine"
@@ -48,7 +48,7 @@ class FinishedRun:
         self.warnings: list[dict[str, Any]] = list(summary["warnings"])
         self.prices: list[dict[str, Any]] = []
         self._ledger = pl.scan_parquet(self.folder.ledger, glob=False)
-        if "is_sensitive" not in self._ledger.collect_schema():  # 457fd3c did not say which rows are.
+        if "is_sensitive" not in self._ledger.collect_schema():  # Version 1 did not say which rows are.
             self._ledger = self._ledger.with_columns(is_sensitive=pl.lit("sensitive" in summary["job"]))
         self._dollars: Counter[tuple[str, str | None, str, str]] = Counter()
         """By task, tenant, price and scenario."""
@@ -150,20 +150,20 @@ class FinishedRun:
         """Each round's requests that the model answered, with their measured outputs, and the payers by order."""
         index, is_last = 0, False
         while not is_last:
-            planned = Round(self.folder.work, index)
-            if not (planned.load() and all(map(is_whole_parquet, planned.entry_files))):
+            round_ = RoundFolder(self.folder.work, index).load()
+            if not (round_ and all(map(is_whole_parquet, round_.answer_files))):
                 raise JobError(f"pricing replays the requests in {self.folder.work}, which are missing or damaged")
-            traffic = planned.traffic()
+            traffic = round_.traffic()
             columns = ["order", "choice", *_PAYER, "completion_tokens", "reasoning_tokens", "skipped_tokens"]
-            # One by one, because a run that a later release resumed has files with different columns.
-            files = [pl.read_parquet(file, columns=columns, glob=False) for file in planned.entry_files]
-            entries = pl.concat(files).sort("order")
+            # One by one, because a resumed run may have files of two format versions.
+            files = [pl.read_parquet(file, columns=columns, glob=False) for file in round_.answer_files]
+            answers = pl.concat(files).sort("order")
             all_choices = pl.sum("completion_tokens").over(pl.col("order") - pl.col("choice"))
-            own = entries.with_columns(all_choices)[traffic.order]
+            own = answers.with_columns(all_choices)[traffic.order]
             output, thinks = own["completion_tokens"].to_numpy(), own["reasoning_tokens"].sign().to_numpy()
             traffic = replace(traffic, output=output, thinks=thinks).only(own["skipped_tokens"].to_numpy() == 0)
-            yield traffic, entries[_PAYER]
-            index, is_last = index + 1, planned.is_last
+            yield traffic, answers[_PAYER]
+            index, is_last = index + 1, round_.plan.is_last
 
     def _count(self, counted: pl.Expr, *conditions: pl.Expr) -> int:
         return int(self._ledger.filter(*conditions, choice=0).select(counted).collect().item())

@@ -1,6 +1,6 @@
 """Who paid for what: each computed token divided among the requests that used it.
 
-A request computes one span of tokens, and reads the beginnings of other requests' spans. The stored entries are read a
+A request computes one span of tokens, and reads the beginnings of other requests' spans. The stored answers are read a
 file at a time, and only a few numbers are kept for each.
 """
 
@@ -27,16 +27,16 @@ class _Uses(NamedTuple):
     """A use is one number: the span's place among all spans, and then the length that is used."""
 
     order: Numbers
-    """Of each entry in a file."""
+    """Of each answer in a file."""
     request: Numbers
-    """For each use, the entry's place in the file."""
+    """For each use, the answer's place in the file."""
     use: Numbers
     own: int
     """So many of the first uses are by the request that computed the span."""
 
 
 def amortize(rounds: Sequence[Sequence[Path]]) -> list[tuple[Numbers, Numbers]]:
-    """From each round's files of entries, its `shared_tokens` and `amortized_tokens` in input order."""
+    """From each round's files of answers, its `shared_tokens` and `amortized_tokens` in input order."""
     files = [path for paths in rounds for path in paths]
     spans = np.unique(np.concatenate([_NONE, *(_read(path, "span")["span"].drop_null().to_numpy() for path in files)]))
     shared, tallies = np.zeros(len(spans), np.int64), [(_NONE, _NONE)]

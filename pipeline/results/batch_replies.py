@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from prefixflow.pipeline.tasks.batch_file.lines import BatchRequest
-from prefixflow.pipeline.tasks.batch_file.task import ID, BatchFileTask
-from prefixflow.pipeline.records import Entry
+from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.store.durable import durable
 from prefixflow.pipeline.store.folder import RunFolder
 from prefixflow.pipeline.tables.rows import read_rows
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.tasks.batch_file.lines import BatchRequest
+from prefixflow.pipeline.tasks.batch_file.task import ID, BatchFileTask
+from prefixflow.pipeline.tasks.graph import TaskGraph
 
-AddLines = Callable[[pa.RecordBatch, Sequence[list[Entry]]], None]
-"""Takes some lines of the input, and the entries of each."""
+AddLines = Callable[[pa.RecordBatch, Sequence[list[Answer]]], None]
+"""Takes some lines of the input, and the answers of each."""
 
 
 class _Token(NamedTuple):
@@ -34,49 +34,49 @@ class _Token(NamedTuple):
 
 
 @contextmanager
-def batch_files(workload: Workload, folder: RunFolder, run_id: str) -> Iterator[AddLines]:
+def batch_replies(tasks: TaskGraph, model: str | None, folder: RunFolder, run_id: str) -> Iterator[AddLines]:
     """For any other kind of job it writes nothing."""
-    if not isinstance(task := workload.tasks[0], BatchFileTask):
+    if not isinstance(task := tasks.in_order[0], BatchFileTask):
         yield lambda *_: None
         return
-    common = {"created": int(time.time()), "model": workload.options.model or workload.job.model}
+    common = {"created": int(time.time()), "model": model}
     with durable(folder.batch_output) as output, durable(folder.batch_errors) as errors:
 
-        def add(batch: pa.RecordBatch, rows: Sequence[list[Entry]]) -> None:
-            for row, entries in zip(read_rows([batch], task.columns), rows, strict=True):
-                name, custom_id = f"{run_id}-{entries[0].row}", row.cells[ID]
+        def add(batch: pa.RecordBatch, rows: Sequence[list[Answer]]) -> None:
+            for row, answers in zip(read_rows([batch], task.columns), rows, strict=True):
+                name, custom_id = f"{run_id}-{answers[0].row}", row.cells[ID]
                 line = {"id": f"batch_req_{name}", ID: custom_id, "response": None, "error": None}
-                if failed := next((entry for entry in entries if entry.error_code), None):
+                if failed := next((answer for answer in answers if answer.error_code), None):
                     line["error"] = {"code": failed.error_code, "message": failed.error}
                 else:
-                    body = _completion(task.request(row), entries, name) | common
+                    body = _completion(task.request(row), answers, name) | common
                     line["response"] = {"status_code": 200, "request_id": f"req_{name}", "body": body}
                 (errors if failed else output).write(json.dumps(line, default=str).encode() + b"\n")
 
         yield add
 
 
-def _completion(request: BatchRequest, entries: list[Entry], name: str) -> dict[str, Any]:
-    prompt, answered = sum(e.prompt_tokens for e in entries), sum(e.completion_tokens for e in entries)
-    answers = [entry for entry in entries if entry.stage == "answer"]
+def _completion(request: BatchRequest, answers: list[Answer], name: str) -> dict[str, Any]:
+    prompt, answered = sum(e.prompt_tokens for e in answers), sum(e.completion_tokens for e in answers)
+    finals = [answer for answer in answers if answer.stage == "answer"]
     return {
         "id": f"cmpl-{name}" if request.prompts else f"chatcmpl-{name}",
         "object": "text_completion" if request.prompts else "chat.completion",
         "choices": [
             {"index": index, "finish_reason": "length" if answer.finish_reason == "length" else request.stop_reason}
             | (_text_choice(answer) if request.prompts else _chat_choice(answer, request.function, f"{name}-{index}"))
-            for index, answer in enumerate(answers)
+            for index, answer in enumerate(finals)
         ],
         "usage": {
             "prompt_tokens": prompt,
             "completion_tokens": answered,
             "total_tokens": prompt + answered,
-            "prompt_tokens_details": {"cached_tokens": prompt - sum(entry.computed_tokens for entry in entries)},
+            "prompt_tokens_details": {"cached_tokens": prompt - sum(answer.computed_tokens for answer in answers)},
         },
     }
 
 
-def _chat_choice(answer: Entry, function: str | None, name: str) -> dict[str, Any]:
+def _chat_choice(answer: Answer, function: str | None, name: str) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant", "content": answer.text, "refusal": None}
     if function:
         call = {"id": f"call_{name}", "type": "function", "function": {"name": function, "arguments": answer.text}}
@@ -85,10 +85,10 @@ def _chat_choice(answer: Entry, function: str | None, name: str) -> dict[str, An
         picked.described() | {"top_logprobs": [token.described() for token in top]}
         for picked, *top in _rankings(answer)
     ]
-    return {"message": message, "logprobs": {"content": content, "refusal": None} if answer.scores else None}
+    return {"message": message, "logprobs": None if answer.logprobs is None else {"content": content, "refusal": None}}
 
 
-def _text_choice(answer: Entry) -> dict[str, Any]:
+def _text_choice(answer: Answer) -> dict[str, Any]:
     rankings = _rankings(answer)
     picked = [ranking[0] for ranking in rankings]
     ends = list(accumulate((token.spelling for token in picked), initial=b""))
@@ -98,9 +98,8 @@ def _text_choice(answer: Entry) -> dict[str, Any]:
         "top_logprobs": [{token.text: token.logprob for token in ranking} for ranking in rankings],
         "text_offset": [len(before.decode(errors="ignore")) for before in ends[:-1]],
     }
-    return {"text": answer.text, "logprobs": logprobs if answer.scores else None}
+    return {"text": answer.text, "logprobs": None if answer.logprobs is None else logprobs}
 
 
-def _rankings(answer: Entry) -> list[list[_Token]]:
-    stored = json.loads(answer.scores or "[]")
-    return [[_Token(bytes.fromhex(spelling), logprob) for spelling, logprob in ranking] for ranking in stored]
+def _rankings(answer: Answer) -> list[list[_Token]]:
+    return [list(map(_Token._make, ranking)) for ranking in answer.logprobs or ()]

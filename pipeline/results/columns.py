@@ -1,11 +1,12 @@
 """The schemas of `results.parquet` and `ledger.parquet`, declared before the run."""
 
-from collections.abc import Mapping
-
 import pyarrow as pa
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.records import Entry, schema_of
+from prefixflow.pipeline.records import Answer, schema_of
+from prefixflow.pipeline.tables.mixed import kept_type
+from prefixflow.pipeline.tasks.graph import TaskGraph
+from prefixflow.pipeline.tasks.input import Input
 
 TOKEN_COLUMNS = (
     "prompt_tokens",
@@ -21,33 +22,36 @@ TOKEN_COLUMNS = (
 CACHE_LEVELS = ("none", "prefix", "duplicate", "exact", "semantic")
 """From the weakest reuse to the strongest."""
 
-_ENTRY = schema_of(Entry)
+_ANSWER = schema_of(Answer)
 _OPENING: dict[str, pa.DataType] = {"run_id": pa.string(), "row": pa.int64()}
 _CLOSING: dict[str, pa.DataType] = {
     "status": pa.string(),
-    **{name: _ENTRY.field(name).type for name in ("error_code", "error", *TOKEN_COLUMNS, "cache")},
+    **{name: _ANSWER.field(name).type for name in ("error_code", "error", *TOKEN_COLUMNS, "cache")},
 }
+OWN_COLUMNS = (*_OPENING, *_CLOSING)
+"""Those of every run's results."""
 _REQUEST = ("task", "item", "choice", "stage", "chunk_start", "chunk_end", "text", "finish_reason", "decode_steps")
 _MATCH = ("tenant", "matched_run_id", "matched_row", "similarity")
 _THOUGHT = ("reasoning", "reasoning_tokens")
 
-_TYPES = {field.name: field.type for field in _ENTRY} | _OPENING | _CLOSING
+_TYPES = {field.name: field.type for field in _ANSWER} | _OPENING | _CLOSING
 
 LEDGER_SCHEMA = pa.schema(
     {name: _TYPES[name] for name in (*_OPENING, *_REQUEST, *_CLOSING, *_MATCH, *_THOUGHT, "is_sensitive")}
 )
 
 
-def results_schema(kept: Mapping[str, pa.DataType], tasks: Mapping[str, Mapping[str, pa.DataType]]) -> pa.Schema:
+def results_schema(input: Input, tasks: TaskGraph) -> pa.Schema:
     """Raises `JobError` if two columns would have one name."""
-    owners = dict.fromkeys(_OPENING | _CLOSING, "a column of every run's results")
+    kept = {name: kept_type(input.schema.field(column)) for name, column in input.kept.items()}
+    owners = dict.fromkeys(OWN_COLUMNS, "a column of every run's results")
     answers: dict[str, pa.DataType] = {}
-    for task, fields in tasks.items():
-        for name in fields:
+    for task, columns in tasks.columns.items():
+        for name in columns.fields:
             if name in owners:
                 raise JobError(f"task '{task}' writes the column '{name}', which is {owners[name]}: rename the task")
             owners[name] = f"a column of task '{task}'"
-        answers |= fields
+        answers |= columns.fields
     for name in kept:
         if name in owners:
             raise JobError(

@@ -1,5 +1,6 @@
 """Writes `results.parquet` and `ledger.parquet` from the stored rounds, a batch of rows at a time."""
 
+import datetime
 import heapq
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -13,12 +14,12 @@ import pyarrow.parquet as pq
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import RowError
-from prefixflow.pipeline.results.batch_replies import batch_files
-from prefixflow.pipeline.progress import counting
-from prefixflow.pipeline.records import WAITING, WITHHELD, Entry
-from prefixflow.pipeline.results.amortize import Numbers, amortize
-from prefixflow.pipeline.results.columns import CACHE_LEVELS, LEDGER_SCHEMA, TOKEN_COLUMNS
 from prefixflow.pipeline.planning.failures import Failures
+from prefixflow.pipeline.progress import counting
+from prefixflow.pipeline.records import WITHHELD, Answer
+from prefixflow.pipeline.results.amortize import Numbers, amortize
+from prefixflow.pipeline.results.batch_replies import batch_replies
+from prefixflow.pipeline.results.columns import CACHE_LEVELS, LEDGER_SCHEMA, TOKEN_COLUMNS, results_schema
 from prefixflow.pipeline.results.metrics import Quality
 from prefixflow.pipeline.store.durable import TABLE_METADATA, durable
 from prefixflow.pipeline.store.folder import RunFolder
@@ -26,7 +27,10 @@ from prefixflow.pipeline.store.rounds import Round
 from prefixflow.pipeline.tables.mixed import as_kept
 from prefixflow.pipeline.tables.rows import read_rows
 from prefixflow.pipeline.tasks.expected import expected_of
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.tasks.graph import TaskGraph
+from prefixflow.pipeline.tasks.input import Input
+from prefixflow.pipeline.tasks.privacy import Privacy
+from prefixflow.pipeline.tasks.task import StandaloneTask
 
 logger = logging.getLogger(__name__)
 
@@ -37,77 +41,80 @@ _NO_TOKENS = [0] * len(TOKEN_COLUMNS)
 
 
 class Merge:
-    """The totals are complete after `write`."""
+    """It counts the totals as it writes."""
 
-    def __init__(self, workload: Workload, run_id: str, attempt: str) -> None:
-        self._workload, self._run_id, self._attempt = workload, run_id, attempt
+    def __init__(
+        self, tasks: TaskGraph, input: Input, privacy: Privacy, date: datetime.date, run_id: str, attempt: str
+    ) -> None:
+        self._tasks, self._input, self._privacy, self._date = tasks, input, privacy, date
+        self._run_id, self._attempt = run_id, attempt
         self.rows = self.resumed_rows = self.sensitive_rows = self.cut_answers = 0
         self.tokens: dict[str, float] = dict.fromkeys(TOKEN_COLUMNS, 0)
         self.failures = Failures()
-        self.quality = {
-            task.name: Quality(workload.table.class_names(task.expected)) for task in workload.tasks if task.expected
-        }
+        self.quality = {task.name: Quality(input.table.class_names(task.expected)) for task in tasks if task.expected}
 
-    def write(self, folder: RunFolder, rounds: Sequence[Round]) -> None:
-        by_row = iter(counting(_entries_by_row(rounds), "Writing results", "rows", rounds[0].rows))
+    def write(self, folder: RunFolder, rounds: Sequence[Round], model: str | None) -> None:
+        """`model` is the name that a batch file's replies give."""
+        schema = results_schema(self._input, self._tasks)
+        by_row = iter(counting(_answers_by_row(rounds), "Writing results", "rows", rounds[0].plan.rows))
         with (
             durable(folder.results) as results_file,
             durable(folder.ledger) as ledger_file,
-            _Writer(results_file, self._workload.results_schema) as results,
+            _Writer(results_file, schema) as results,
             _Writer(ledger_file, LEDGER_SCHEMA) as ledger,
-            batch_files(self._workload, folder, self._run_id) as add_lines,
+            batch_replies(self._tasks, model, folder, self._run_id) as add_lines,
         ):
             for batch in folder.input_batches():
                 rows = list(islice(by_row, len(batch)))
                 self._check_passages(batch, rows)
-                if self._workload.privacy.has_sensitive:
+                if self._privacy.has_sensitive:
                     self._mark_sensitive(batch, rows)
-                rows = list(map(self._workload.validated, rows))
+                rows = list(map(self._tasks.validated, rows))
                 self._judge(batch, rows)
                 add_lines(batch, rows)
-                kept = as_kept(batch, self._workload.kept, self._workload.results_schema)
-                made = [self._result(entries) for entries in rows]
+                kept = as_kept(batch, self._input.kept, schema)
+                made = [self._result(answers) for answers in rows]
                 results.add({name: [row.get(name) for row in made] for name in results.names} | kept)
-                ledger.add(self._ledger_columns([entry for entries in rows for entry in entries]))
+                ledger.add(self._ledger_columns([answer for answers in rows for answer in answers]))
         for task, quality in self.quality.items():
             if quality.unreachable_rows:
                 message = "task '%s': %d rows expect an answer that it cannot give, such as %s. They count as wrong."
                 logger.warning(message, task, quality.unreachable_rows, quality.unreachable_example)
 
-    def _check_passages(self, batch: pa.RecordBatch, rows: list[list[Entry]]) -> None:
+    def _check_passages(self, batch: pa.RecordBatch, rows: list[list[Answer]]) -> None:
         """An answer that its passage does not hold stays in the ledger only, under a stage of its own."""
-        for index, entries in enumerate(rows):
-            if any(entry.chunk_start is not None for entry in entries):
-                [row] = read_rows([batch.slice(index, 1)], self._workload.prompt_columns)
-                members = self._workload.by_member(entries)
-                for task in self._workload.tasks:
-                    if (answer := _answer(members.get((task.name, task.item), []))) and not task.upholds(row, answer):
+        for index, answers in enumerate(rows):
+            if any(answer.chunk_start is not None for answer in answers):
+                [row] = read_rows([batch.slice(index, 1)], self._input.prompt_columns)
+                members = self._tasks.by_member(answers)
+                for task in self._tasks:
+                    if (answer := _final(members.get((task.name, task.item), []))) and not task.supports(row, answer):
                         answer.stage = "unsupported"
 
-    def _mark_sensitive(self, batch: pa.RecordBatch, rows: list[list[Entry]]) -> None:
+    def _mark_sensitive(self, batch: pa.RecordBatch, rows: list[list[Answer]]) -> None:
         """A pattern in an answer, or in any cell that a summary or a report could show, marks the whole row."""
-        workload, privacy = self._workload, self._workload.privacy
-        others = [column for column in workload.columns if column not in workload.prompt_columns]
-        for row, entries in zip(read_rows([batch], workload.columns), rows, strict=True):
+        columns, privacy = self._input.columns, self._privacy
+        others = [column for column in columns if column not in self._input.prompt_columns]
+        for row, answers in zip(read_rows([batch], columns), rows, strict=True):
             cells = [row.cells[column] for column in others]
-            if any(map(privacy.withholds, entries)) or privacy.is_sensitive(row) or privacy.matches(cells):
+            if any(map(privacy.withholds, answers)) or privacy.is_sensitive(row) or privacy.matches(cells):
                 self.sensitive_rows += 1
-                for entry in entries:
-                    entry.is_sensitive = True
+                for answer in answers:
+                    answer.is_sensitive = True
 
-    def _judge(self, batch: pa.RecordBatch, rows: list[list[Entry]]) -> None:
-        if not (judged := [(task, task.expected) for task in self._workload.tasks if task.expected]):
+    def _judge(self, batch: pa.RecordBatch, rows: list[list[Answer]]) -> None:
+        if not (judged := [(task, task.expected) for task in self._tasks if task.expected]):
             return
         # A request table's row has its own labels or schema.
         columns = list({name for task, column in judged for name in (column, *task.columns)})
-        for row, entries in zip(read_rows([batch], columns), rows, strict=True):
-            members = self._workload.by_member(entries)
+        for row, answers in zip(read_rows([batch], columns), rows, strict=True):
+            members = self._tasks.by_member(answers)
             for task, column in judged:
                 # A row whose own labels, schema or expected value cannot be read has nothing to be judged by.
                 with suppress(RowError):
                     if own := members.get((task.name, task.item)):
-                        answer, expected = _answer(own), expected_of(row[column], task.item)
-                        text, is_example = answer.text if answer else None, task.is_example(row, self._workload.chat)
+                        answer, expected = _final(own), expected_of(row[column], task.item)
+                        text, is_example = answer.text if answer else None, task.is_example(row, self._date)
                         decoding = task.decoding(row)
                         name = self._withholding(decoding) if own[0].is_sensitive else str
                         self.quality[task.name].add(decoding, text, expected, is_example, name)
@@ -115,63 +122,64 @@ class Merge:
     def _withholding(self, decoding: Decoding) -> Callable[[str], str]:
         """A job's labels and fields are its own text. A request table's are the row's."""
         names = decoding.labels or (decoding.json_schema or {}).get("properties", ())
-        return lambda name: name if self._workload.job.tasks and name in names else WITHHELD
+        is_own = not isinstance(self._tasks.in_order[0], StandaloneTask)
+        return lambda name: name if is_own and name in names else WITHHELD
 
-    def _result(self, entries: list[Entry]) -> dict[str, Any]:
+    def _result(self, answers: list[Answer]) -> dict[str, Any]:
         result: dict[str, Any] = {"run_id": self._run_id, "row": self.rows, "status": "ok"}
-        if failures := [entry for entry in entries if entry.error_code]:
+        if failures := [answer for answer in answers if answer.error_code]:
             result |= {"status": "error", "error_code": failures[0].error_code, "error": failures[0].error}
-        answers: dict[str, dict[int | None, Entry | None]] = {}
-        for (task, item), own in self._workload.by_member(entries).items():
-            answers.setdefault(task, {})[item] = _answer(own)
-        for task in answers.keys() - {entry.task for entry in failures}:
-            columns = self._workload.task_columns[task]
-            result |= zip(columns.fields, columns.cells(answers[task]), strict=True)
-        totals = map(sum, zip(_NO_TOKENS, *map(_tokens, entries), strict=True))
+        by_task: dict[str, dict[int | None, Answer | None]] = {}
+        for (task, item), own in self._tasks.by_member(answers).items():
+            by_task.setdefault(task, {})[item] = _final(own)
+        for task in by_task.keys() - {answer.task for answer in failures}:
+            columns = self._tasks.columns[task]
+            result |= zip(columns.fields, columns.cells(by_task[task]), strict=True)
+        totals = map(sum, zip(_NO_TOKENS, *map(_tokens, answers), strict=True))
         for column, total in zip(TOKEN_COLUMNS, totals, strict=True):
             result[column] = total
             self.tokens[column] += total
-        result["cache"] = max((entry.cache for entry in entries), key=CACHE_LEVELS.index, default="none")
+        result["cache"] = max((answer.cache for answer in answers), key=CACHE_LEVELS.index, default="none")
 
-        attempts = {entry.attempt for entry in entries if entry.attempt}
+        attempts = {answer.attempt for answer in answers if answer.attempt}
         self.rows += 1
         self.resumed_rows += bool(attempts) and self._attempt not in attempts
-        self.cut_answers += sum(map(_is_cut, entries))
-        self.failures.add(entries)
+        self.cut_answers += sum(map(_is_cut, answers))
+        self.failures.add(answers)
         return result
 
-    def _ledger_columns(self, entries: list[Entry]) -> dict[str, Any]:
+    def _ledger_columns(self, answers: list[Answer]) -> dict[str, Any]:
         return {
-            "run_id": [self._run_id] * len(entries),
-            "status": ["error" if entry.error_code else "ok" for entry in entries],
-            **{name: list(map(attrgetter(name), entries)) for name in _LEDGER_FIELDS},
+            "run_id": [self._run_id] * len(answers),
+            "status": ["error" if answer.error_code else "ok" for answer in answers],
+            **{name: list(map(attrgetter(name), answers)) for name in _LEDGER_FIELDS},
         }
 
 
-def _answer(entries: list[Entry]) -> Entry | None:
-    return next((entry for entry in entries if entry.stage == "answer" and not entry.error_code), None)
+def _final(answers: list[Answer]) -> Answer | None:
+    return next((answer for answer in answers if answer.stage == "answer" and not answer.error_code), None)
 
 
-def _is_cut(entry: Entry) -> bool:
-    return entry.finish_reason == "length" and entry.stage == "answer" and not entry.error_code
+def _is_cut(answer: Answer) -> bool:
+    return answer.finish_reason == "length" and answer.stage == "answer" and not answer.error_code
 
 
-def _entries_by_row(rounds: Sequence[Round]) -> Iterator[list[Entry]]:
+def _answers_by_row(rounds: Sequence[Round]) -> Iterator[list[Answer]]:
     """A row of which every task was left out has none."""
-    shares = amortize([planned.entry_files for planned in rounds])
-    streams = [_with_shares(planned, *own) for planned, own in zip(rounds, shares, strict=True)]
+    shares = amortize([round_.answer_files for round_ in rounds])
+    streams = [_with_shares(round_, *own) for round_, own in zip(rounds, shares, strict=True)]
     done = 0
-    for row, entries in groupby(heapq.merge(*streams, key=attrgetter("row")), key=attrgetter("row")):
+    for row, answers in groupby(heapq.merge(*streams, key=attrgetter("row")), key=attrgetter("row")):
         yield from ([] for _ in range(done, row))
-        yield [entry for entry in entries if entry.stage != WAITING]
+        yield [answer for answer in answers if not answer.is_waiting]
         done = row + 1
-    yield from ([] for _ in range(done, rounds[0].rows))
+    yield from ([] for _ in range(done, rounds[0].plan.rows))
 
 
-def _with_shares(planned: Round, shared: Numbers, amortized: Numbers) -> Iterator[Entry]:
-    for entry, reused, share in zip(planned.entries(), map(int, shared), map(float, amortized), strict=True):
-        entry.shared_tokens, entry.amortized_tokens = reused, share
-        yield entry
+def _with_shares(round_: Round, shared: Numbers, amortized: Numbers) -> Iterator[Answer]:
+    for answer, reused, share in zip(round_.answers(), map(int, shared), map(float, amortized), strict=True):
+        answer.shared_tokens, answer.amortized_tokens = reused, share
+        yield answer
 
 
 class _Writer:

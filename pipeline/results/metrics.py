@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.prompts.messages import without_nulls
-from prefixflow.pipeline.templates.template import to_json
 from prefixflow.pipeline.tasks.expected import read_expected
+from prefixflow.pipeline.templates.template import to_json
 
 _CONFUSIONS = 10
 _ARTICLES = {"a", "an", "the"}

@@ -1,40 +1,35 @@
 """The contents of `summary.json`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from platform import python_version
 from typing import Any
 
 from prefixflow.pipeline.identity import job_keys
+from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.models.model import Model
 from prefixflow.pipeline.results.merge import Merge
-from prefixflow.pipeline.worker_stats import elapsed
-from prefixflow.pipeline.store.folder import now
 from prefixflow.pipeline.store.rounds import Round
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.tables.table import Table
+from prefixflow.pipeline.worker_stats import elapsed
 
 _PACKAGES = ("prefixflow", "torch", "transformers", "tokenizers")
 
 
-def summarize(
-    workload: Workload, manifest: Mapping[str, Any], rounds: Sequence[Round], merge: Merge, attempt: str, seconds: float
-) -> dict[str, Any]:
+def totals(merge: Merge, rounds: Sequence[Round], attempt: str, seconds: float, workers: int) -> dict[str, Any]:
     """`seconds` is the time of this attempt. Earlier attempts add the time of the work that they stored."""
-    efforts = [effort for planned in rounds for effort in planned.efforts()]
-    earlier = [effort for effort in efforts if effort.attempt != attempt]
+    stats, plans = [each for round_ in rounds for each in round_.stats()], [round_.plan for round_ in rounds]
+    earlier = [each for each in stats if each.attempt != attempt]
     seconds += elapsed(earlier, "load_seconds") + elapsed(earlier, "engine_seconds")
-    seconds += sum(planned.seconds for planned in rounds if planned.attempt != attempt)
-    load, engine = elapsed(efforts, "load_seconds"), elapsed(efforts, "engine_seconds")
-    busy = sum(effort.engine_seconds for effort in efforts)
-    decode = engine * sum(effort.decode_seconds for effort in efforts) / (busy or 1)
-    spent = {"total": seconds, "plan": sum(planned.seconds for planned in rounds), "load": load, "engine": engine}
+    seconds += sum(plan.seconds for plan in plans if plan.attempt != attempt)
+    load, engine = elapsed(stats, "load_seconds"), elapsed(stats, "engine_seconds")
+    busy = sum(each.engine_seconds for each in stats)
+    decode = engine * sum(each.decode_seconds for each in stats) / (busy or 1)
+    spent = {"total": seconds, "plan": sum(plan.seconds for plan in plans), "load": load, "engine": engine}
     spent |= {"prefill": engine - decode, "decode": decode}
-    discarded = sum(effort.discarded_tokens for effort in efforts)
-    model, options = workload.model, workload.options
-    packages = (*_PACKAGES, "peft") if model.adapter else _PACKAGES
+    discarded = sum(each.discarded_tokens for each in stats)
     return {
-        "run_id": manifest["run_id"],
-        "started_at": manifest["started_at"],
-        "finished_at": now(),
         "rows": merge.rows,
         "failed_rows": merge.failures.rows,
         "resumed_rows": merge.resumed_rows,
@@ -45,28 +40,32 @@ def summarize(
         "discarded_tokens": discarded,
         "forward_tokens": merge.tokens["computed_tokens"] + merge.tokens["decode_tokens"] + discarded,
         "seconds": {phase: round(value, 4) for phase, value in spent.items()},
-        "device_seconds": round(busy + sum(effort.load_seconds for effort in efforts), 4),
-        "workers": max((effort.worker + 1 for effort in efforts), default=options.workers),
-        "attention": "+".join(dict.fromkeys(effort.attention for effort in efforts)) or None,
-        "forward": "+".join(dict.fromkeys(effort.forward for effort in efforts)) or None,
-        "graph_steps": sum(effort.graph_steps for effort in efforts),
-        "eager_steps": sum(effort.eager_steps for effort in efforts),
+        "device_seconds": round(busy + sum(each.load_seconds for each in stats), 4),
+        "workers": max((each.worker + 1 for each in stats), default=workers),
+        "attention": "+".join(dict.fromkeys(each.attention for each in stats if each.attention)) or None,
+        "forward": "+".join(dict.fromkeys(each.forward for each in stats if each.forward)) or None,
+        "graph_steps": sum(each.graph_steps for each in stats),
+        "eager_steps": sum(each.eager_steps for each in stats),
         "metrics": {task: quality.result() for task, quality in merge.quality.items()},
-        "name": workload.job.name,
-        "job": job_keys(workload.job),
-        "input": [str(path) for path in workload.table.paths],
+    }
+
+
+def settings(job: Job, options: Options, table: Table, model: Model) -> dict[str, Any]:
+    packages = (*_PACKAGES, "peft") if model.adapter else _PACKAGES
+    shown = {"limit", "max_tokens", "raw", *options.reading_given()}
+    return {
+        "name": job.name,
+        "job": job_keys(job),
+        "input": [str(path) for path in table.paths],
         "model": model.name,
         "revision": model.version,
-        "adapter": model.adapter.name if model.adapter else None,
+        "adapter": model.adapter,
         "adapter_revision": model.adapter_version,
-        "model_options": model.stored_options,
+        "model_options": model.options,
         "device": model.device,
         "dtype": model.dtype,
         "cache": options.cache,
-        "date": manifest["date"],
-        "options": options.model_dump(
-            mode="json", include={"limit", "max_tokens", "raw", *options.reading_given()}, exclude_defaults=True
-        ),
+        "date": str(model.chat.date),
+        "options": options.model_dump(mode="json", include=shown, exclude_defaults=True),
         "versions": {"python": python_version()} | {package: version(package) for package in packages},
-        **rounds[0].insights,
     }

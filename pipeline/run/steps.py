@@ -4,288 +4,213 @@ import datetime
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing
-from functools import cached_property, partial
-from importlib.util import find_spec
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple
 
-from prefixflow.pipeline.caches.result_cache import Cascade
+from prefixflow.pipeline.backends.backend import Backend, Workers
+from prefixflow.pipeline.caches.result_cache import ResultCache
 from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.job.options import ExportFormat, Options
-from prefixflow.pipeline.planning.drafts import Draft
+from prefixflow.pipeline.planning.builder import RequestBuilder
+from prefixflow.pipeline.planning.follow_ups import FollowUps
 from prefixflow.pipeline.planning.planner import Source
-from prefixflow.pipeline.records import Entry, Planned
-from prefixflow.pipeline.results.export import export_results, is_edited
+from prefixflow.pipeline.records import Answer, Request
 from prefixflow.pipeline.results.merge import Merge
 from prefixflow.pipeline.results.result import RunResult
-from prefixflow.pipeline.results.summary import summarize
-from prefixflow.pipeline.retries import retrying, writing_to
-from prefixflow.pipeline.store.durable import write_json
-from prefixflow.pipeline.store.fingerprint import Fingerprint
-from prefixflow.pipeline.store.folder import RunFolder, default_folder, now
-from prefixflow.pipeline.store.place import open_place
-from prefixflow.pipeline.store.replacement import Replacement
-from prefixflow.pipeline.store.rounds import Round, stored_rounds
-from prefixflow.pipeline.urls import Url
+from prefixflow.pipeline.results.summary import settings, totals
+from prefixflow.pipeline.retries import writing_to
 from prefixflow.pipeline.run.answering import Answering
-from prefixflow.pipeline.backends.engine.child_executor import ChildCrew
-from prefixflow.pipeline.backends.engine.executor import OwnCrew
-from prefixflow.pipeline.backends.engine.dispatcher import Dispatcher
-from prefixflow.pipeline.planning.follow_ups import FollowUps
-from prefixflow.pipeline.backends.engine.worker import WorkerSettings
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.run.checked_job import CheckedJob, check_job, models_of
+from prefixflow.pipeline.run.early_stop import EarlyStop
+from prefixflow.pipeline.run.output import Output, open_output
+from prefixflow.pipeline.run.round_writer import write_round
+from prefixflow.pipeline.store.folder import default_folder, now
+from prefixflow.pipeline.store.place import open_place
+from prefixflow.pipeline.store.rounds import Round, RoundFolder
 
 logger = logging.getLogger(__name__)
 
 
-def run_job(job: Job | str | Path, output: str | Path | None = None, **options: Any) -> RunResult:
-    """Run a job without Prefect. The same call again resumes it.
+class _Attempt(NamedTuple):
+    """One command's part of a run."""
 
-    Args:
-        job: A `Job`, or the path of a job file or a request table.
-        output: The run folder, or its URL. By default `runs/<job name>-<fingerprint>`.
-        options: The options of the command, with underscores: `model`, `cache`, `kv_memory` and so on.
+    name: str
+    started: float
 
-    Returns:
-        The finished run. Failed rows raise nothing: see `RunResult.ok`.
 
-    Raises:
-        JobError: The job, its input or an option is wrong.
-        RunError: The run could not finish.
+class _Lane(NamedTuple):
+    """What a run has for each of its models. Rounds take them in turn."""
+
+    backend: Backend
+    builder: RequestBuilder
+    cache: ResultCache | None
+
+
+@contextmanager
+def open_run(
+    job: Job | str | Path, options: Options, before_model: Callable[[], None] = lambda: None
+) -> Iterator["Run"]:
+    """Checks the job, and then takes its folder.
+
+    `before_model` is called once the job and its input have passed, ahead of the seconds that the model takes.
     """
-    with Run(job, Options.of(output=output, **options)) as run:
-        for round_index, shard in run.shards():
-            retrying(partial(run.answer, round_index, shard))
-        return run.finish()
+    attempt, checked = _Attempt(now(), time.perf_counter()), check_job(job, options)
+    before_model()
+    backends = checked.backends()
+    fingerprint = checked.fingerprint(checked.builders(models_of(backends)))
+    place = open_place(options.output or str(default_folder(checked.job.name, fingerprint)), checked.date)
+    for file in filter(place.contains, [*checked.input.table.paths, *checked.files.digests]):
+        raise JobError(f"the output folder {place.shown} holds the input {file}: choose another with --output")
+    with (
+        open_output(place, fingerprint, options, checked.date, checked.privacy.has_sensitive) as output,
+        ExitStack() as resources,
+    ):
+        date = datetime.date.fromisoformat(output.manifest["date"])
+        if date != checked.date and fingerprint.shows_date:
+            logger.warning("Resuming the unfinished run of %s, whose prompts keep that date.", date)
+        if not output.summary:
+            with writing_to(place.name):
+                output.folder.keep_input(
+                    checked.input.schema, checked.input.batches(), compress=not checked.tasks.needed
+                )
+        own = replace(checked, date=date, input=replace(checked.input, batches=output.folder.input_batches))
+        yield Run(own, backends, output, attempt, resources)
 
 
 class Run:
-    """The steps of a run, for whoever schedules them. Making one checks the job; entering it takes the folder."""
+    """The steps of a run, for whoever schedules them."""
 
     def __init__(
-        self, job: Job | str | Path, options: Options, before_model: Callable[[], None] = lambda: None
+        self,
+        checked: CheckedJob,
+        backends: Mapping[str, Backend],
+        output: Output,
+        attempt: _Attempt,
+        resources: ExitStack,
     ) -> None:
-        if options.uses_ray and find_spec("ray") is None:
-            raise JobError("--workers and --ray-address need Ray: pip install 'prefixflow[ray]'")
-        self._started = time.perf_counter()
-        self._attempt = now()
-        self._workload = workload = Workload(job, options, before_model=before_model)
-        self._fingerprint = Fingerprint(workload)
-        self.name = workload.job.name
-        output = options.output or str(default_folder(self.name, self._fingerprint))
-        self._place = open_place(output, workload.chat.date)
-        self.folder = self._place.shown
-        for file in filter(self._place.holds, [*workload.table.paths, *workload.files.digests]):
-            raise JobError(f"the output folder {self.folder} holds the input {file}: choose another with --output")
+        self._checked, self._output, self._attempt, self._resources = checked, output, attempt, resources
+        self.name, self.folder = checked.job.name, output.place.shown
+        self.run_id: str = output.manifest["run_id"]
+        self.is_finished = output.summary is not None
+        """Whether the folder already held the finished run."""
+        self._writing = partial(writing_to, output.place.name)
+        in_order = dict.fromkeys(backends[task.name] for task in checked.tasks)
+        self._lanes = list(map(self._lane, in_order, checked.builders(models_of(backends))))
         self._rounds: list[Round] = []
         self._answering: dict[int, Answering] = {}
-        self._resources = ExitStack()
-
-    def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            stack.enter_context(self._place.held())
-            self._home = RunFolder(self._place.path, self._place.name)
-            self._home.check_is_ours()  # The lock would leave its file in a folder that is not.
-            self._home.lock()
-            stack.callback(self._home.unlock)
-            self._replacement = Replacement(self._home, partial(retrying, self._publish))
-            with writing_to(self._place.name):
-                self._take_folder()
-            self._resources = stack.pop_all()
-        self.run_id: str = self._manifest["run_id"]
-        workload, date = self._workload, datetime.date.fromisoformat(self._manifest["date"])
-        if date != workload.chat.date and workload.shows_date:
-            logger.warning("Resuming the unfinished run of %s, whose prompts keep that date.", date)
-        workload.chat.date = date
-        self._cascade = None
-        if workload.options.cache == "all" and not self.is_finished:
-            self._cascade = self._resources.enter_context(closing(Cascade(workload, self.run_id)))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._resources.close()
-
-    @property
-    def is_finished(self) -> bool:
-        """Whether the folder already held the finished run."""
-        return self._summary is not None
+        self._started: dict[Backend, Workers] = {}
+        self._running = resources.enter_context(ExitStack())
 
     def prepare(self) -> None:
         """Plan the first round and load the weights now, ahead of the first shard."""
         if (first := next(self._each_round(), None)) and first.pending:
-            self._dispatcher.wait_for_load()
+            self._workers(self._lanes[0]).wait_until_ready()
 
     def shards(self) -> Iterator[tuple[int, int]]:
         """The round and number of each shard to be answered. The caller answers one before asking for the next."""
-        for planned in self._each_round():
-            if planned.pending:
-                self._dispatcher.wait_for_load()
-                follow_ups = self._follow_ups() if self._workload.needed and not planned.index else None
-                answering = Answering(
-                    self._workload, planned, self._dispatcher, self._cascade, follow_ups, self._publish
-                )
-                self._answering[planned.index] = self._resources.enter_context(closing(answering))
-                yield from ((planned.index, shard) for shard in answering.order)
+        for round_ in self._each_round():
+            if round_.pending:
+                self._answering[round_.index] = answering = self._resources.enter_context(closing(self._begin(round_)))
+                yield from ((round_.index, shard) for shard in answering.order)
 
     def answer(self, round_index: int, shard: int) -> None:
         """Return once the shard is stored. After a `TransientError` it can be called again."""
-        with writing_to(self._place.name):
+        with self._writing():
             self._answering[round_index].wait_for(shard)
-        self._publish()
+        self._output.try_to_publish()
 
     def share_done(self, round_index: int) -> float:
         return self._answering[round_index].share_done
 
     def finish(self) -> RunResult:
-        summary = self._summary or self._write_results()
+        summary, options = self._output.summary or self._write_results(), self._checked.options
         return RunResult(
             folder=self.folder,
             summary=summary,
-            ok=self._workload.options.tolerates(summary["failed_rows"], summary["rows"]),
+            ok=options.tolerates(summary["failed_rows"], summary["rows"]),
             already_finished=self.is_finished,
-            exports=tuple(map(self._export, dict.fromkeys(self._workload.options.export))),
+            exports=tuple(map(self._output.export, dict.fromkeys(options.export))),
         )
 
-    @cached_property
-    def _dispatcher(self) -> Dispatcher:
-        options = self._workload.options
-        settings = WorkerSettings.of(
-            self._workload, self._attempt, self._cascade.for_workers if self._cascade else None
-        )
-        if not options.uses_ray:
-            crew = ChildCrew(settings) if options.isolates(settings.device) else OwnCrew(settings)
-            self._resources.callback(crew.close)
-            return Dispatcher(crew)
-        from prefixflow.pipeline.backends.engine.ray_executor import ray_crew
+    def _lane(self, backend: Backend, builder: RequestBuilder) -> _Lane:
+        checked = self._checked
+        if checked.options.cache != "all" or self.is_finished:
+            return _Lane(backend, builder, None)
+        cache = ResultCache(checked.job, builder, checked.cache_settings, self.run_id, backend.answer_alone)
+        return _Lane(backend, builder, self._resources.enter_context(closing(cache)))
 
-        logger.info("Starting %d workers on Ray.", options.workers)
-        return Dispatcher(self._resources.enter_context(ray_crew(settings, options.workers, options.ray_address)))
+    def _workers(self, lane: _Lane) -> Workers:
+        """One model's at a time, since each may take all the memory that is free."""
+        if lane.backend not in self._started:
+            self._started.clear()
+            self._running.close()
+            starting = lane.backend.start(self._attempt.name, lane.cache.prefix_settings if lane.cache else None)
+            self._started[lane.backend] = self._running.enter_context(starting)
+        return self._started[lane.backend]
 
-    def _sources(self, round_index: int) -> list[Source]:
-        workload, sources = self._workload, self._cascade.sources(round_index) if self._cascade else []
-        has_child = not workload.options.uses_ray and workload.options.isolates(workload.model.device)
-        # The KV pool takes the memory that is free, so models that help to plan must have had their share first.
-        return [*sources, self._load_ahead] if has_child and not workload.job.plans_with_models else sources
-
-    def _load_ahead(self, requests: list[Planned], _: Mapping[int, Draft]) -> list[Entry]:
-        """The last source. What reaches it needs the model, which can therefore load while planning goes on."""
-        if requests:
-            self._dispatcher  # noqa: B018
-        return []
-
-    def _follow_ups(self) -> FollowUps:
-        return FollowUps(self._workload, self._store.mapped_input(), self._cascade.sources(1) if self._cascade else ())
-
-    def _take_folder(self) -> None:
-        """Sets `_store`, where the work is done: the folder itself, or its replacement."""
-        options, replacement = self._workload.options, self._replacement
-        if replacement.is_whole:
-            self._replace()
-        elif replacement.folder.read_manifest() is None:
-            replacement.discard()
-        is_replacing = not options.overwrite and replacement.is_of(self._fingerprint)
-        self._store = replacement.folder if is_replacing else self._home
-        manifest = self._store.check(self._fingerprint, options.overwrite)
-        if manifest is None and self._home.manifest.exists():
-            self._store = replacement.begin(with_work=False)
-        self._manifest = manifest or self._store.start(self._fingerprint, self._workload.chat.date)
-        if self._workload.privacy.has_sensitive:
-            self._home.make_private()
-        self._summary = self._store.read_summary()
-        if options.retry_failed:
-            self._set_failures_aside()
-        if not self._summary:
-            if self._store is self._home:
-                replacement.discard()  # Or it could later replace results that are newer than its --overwrite.
-                self._drop_exports(even_edited=False)
-            self._store.drop_leftovers()
-            retrying(self._publish)
-
-    def _set_failures_aside(self) -> None:
-        if self._summary and self._summary["failed_rows"]:
-            self._summary, self._store = None, self._replacement.begin(with_work=True)
-            self._retire(0)
-            write_json(self._store.manifest, self._manifest)
-        elif not self._summary and any(planned.has_errors for planned in stored_rounds(self._store.work)):
-            self._retire(0)
-
-    def _replace(self) -> None:
-        self._drop_exports(even_edited=self._replacement.is_another_run)
-        self._replacement.move_in()
-
-    def _drop_exports(self, *, even_edited: bool) -> None:
-        home = self._home
-        for kind, file in home.exports.items():
-            if not file.exists():
-                continue
-            if even_edited or (home.has_results() and not is_edited(home.results, file, kind)):
-                file.unlink()
-            else:
-                logger.warning("%s may have been edited, so it stays as it is.", self.folder / file.name)
+    def _begin(self, round_: Round) -> Answering:
+        checked, lane, follow_ups = self._checked, self._lanes[round_.index % len(self._lanes)], None
+        (workers := self._workers(lane)).wait_until_ready()
+        if checked.tasks.needed and not round_.index:
+            sources = lane.cache.sources(1) if lane.cache else ()
+            follow_ups = FollowUps(lane.builder, self._output.folder.mapped_input(), sources)
+        early_stop = EarlyStop(checked.options, checked.privacy, round_.plan.rows)
+        unit = "rows" if len(checked.tasks.in_order) == 1 and round_.plan.is_last and not round_.index else "requests"
+        return Answering(round_, workers, follow_ups, lane.cache, early_stop, self._output.try_to_publish, unit)
 
     def _each_round(self) -> Iterator[Round]:
         """Each round, planned or read back once the one before is answered."""
-        if self._summary:
-            return
-        for index in count():
+        for index in () if self.is_finished else count():
             if index == len(self._rounds):
-                with writing_to(self._place.name):
+                with self._writing():
                     self._rounds.append(self._open_round(index))
             yield self._rounds[index]
-            with writing_to(self._place.name):
+            with self._writing():
                 self._rounds[index].complete(self.run_id)
-            if self._rounds[index].is_last:
+            if self._rounds[index].plan.is_last:
                 return
 
     def _open_round(self, index: int) -> Round:
-        workload, planned = self._workload, Round(self._store.work, index)
-        self._store.keep_input(workload.input_schema, workload.batches(), compress=not workload.needed)
-        workload.batches = self._store.input_batches
-        if not planned.load():
-            self._retire(index)
-            planned.plan(workload, self._rounds, self._attempt, self._sources(index))
-            retrying(self._publish)
-        elif planned.pending:
-            self._retire(index + 1)  # They were made from answers that have been lost.
-        return planned
+        folder, lane = RoundFolder(self._output.folder.work, index), self._lanes[index % len(self._lanes)]
+        if round_ := folder.load():
+            if round_.pending:
+                self._output.retire_rounds(index + 1)  # They were made from answers that have been lost.
+            return round_
+        self._output.retire_rounds(index)
+        job, options, sources = self._checked.job, self._checked.options, self._sources(lane, index)
+        round_ = write_round(folder, job, options, lane.builder, self._rounds, sources, self._attempt.name)
+        self._output.publish()
+        return round_
 
-    def _retire(self, first: int) -> None:
-        if rounds := [planned for planned in stored_rounds(self._store.work) if planned.index >= first]:
-            for planned in reversed(rounds):
-                planned.retire()
-            retrying(self._publish)
+    def _sources(self, lane: _Lane, round_index: int) -> list[Source]:
+        def load_ahead(requests: list[Request], _: object) -> list[Answer]:
+            """What reaches the last source needs the model, which can therefore load while planning goes on."""
+            if requests:
+                self._workers(lane)
+            return []
+
+        sources = lane.cache.sources(round_index) if lane.cache else []
+        # The KV pool takes the memory that is free, so models that help to plan must have had their share first.
+        return (
+            [*sources, load_ahead] if lane.backend.loads_apart and not self._checked.job.plans_with_models else sources
+        )
 
     def _write_results(self) -> dict[str, Any]:
-        merge = Merge(self._workload, self.run_id, self._attempt)
-        with writing_to(self._place.name):
-            merge.write(self._store, self._rounds)
-            seconds = time.perf_counter() - self._started
-            summary = summarize(self._workload, self._manifest, self._rounds, merge, self._attempt, seconds)
-            summary = write_json(self._store.summary, summary)
-            self._store.drop_input()
-            retrying(self._publish)
-            if self._store is not self._home:
-                self._replace()
-        if self._cascade:
-            self._cascade.finish()
-        return summary
-
-    def _export(self, kind: ExportFormat) -> Path | Url:
-        file = self._home.exports[kind]
-        with writing_to(f"{file.name} in the finished run {self._place.name}"):
-            if not file.exists():
-                export_results(self._home.results, file, kind)
-            elif is_edited(self._home.results, file, kind):
-                raise JobError(
-                    f"the run is finished, but {self.folder / file.name} has been edited, and is not replaced. "
-                    "Move or delete it, then run the same command again."
-                )
-        retrying(self._publish)
-        return self.folder / file.name
-
-    def _publish(self) -> None:
-        with writing_to(self._place.name):
-            self._place.publish()
+        checked, output, model = self._checked, self._output, self._lanes[0].builder.model
+        merge = Merge(checked.tasks, checked.input, checked.privacy, checked.date, self.run_id, self._attempt.name)
+        with self._writing():
+            merge.write(output.folder, self._rounds, checked.options.model or checked.job.model)
+            seconds = time.perf_counter() - self._attempt.started
+            summary = {"run_id": self.run_id, "started_at": output.manifest["started_at"], "finished_at": now()}
+            summary |= totals(merge, self._rounds, self._attempt.name, seconds, model.workers)
+            summary |= settings(checked.job, checked.options, checked.input.table, model)
+            stored = output.finish(summary | self._rounds[0].plan.insights)
+        for lane in self._lanes:
+            if lane.cache:
+                lane.cache.finish()
+        return stored

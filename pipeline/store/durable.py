@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from prefixflow.pipeline.errors import JobError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Of the run folder and everything in it."""
 TABLE_METADATA = {"prefixflow.format_version": str(FORMAT_VERSION)}
 
@@ -54,7 +54,7 @@ def is_whole_parquet(path: Path) -> bool:
 
 def write_json(path: Path, content: Mapping[str, Any]) -> dict[str, Any]:
     """Returns what was written: `content` with its format version."""
-    versioned = {"format_version": FORMAT_VERSION, **content}
+    versioned = {"format_version": None, **content} | {"format_version": FORMAT_VERSION}
     with durable(path) as file:
         file.write(json.dumps(versioned, indent=2).encode() + b"\n")
     return versioned

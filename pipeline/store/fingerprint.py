@@ -2,25 +2,28 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prefixflow.pipeline.identity import Parts, ending_parts, job_parts, model_parts
+from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.models.model import Model
 
 _REDUCE = "a task's 'reduce'"
 """A run that lacks this part dates from when `all` was the default, which its other parts therefore leave out."""
 
 
 class Fingerprint:
-    def __init__(self, workload: Workload) -> None:
-        job, model, self._date = workload.job, workload.model, str(workload.chat.date)
+    def __init__(self, job: Job, options: Options, models: Sequence[Model], contents: Parts, shows_date: bool) -> None:
+        """`contents` has the digests of what the job reads. `shows_date` says whether a task uses the run's date."""
+        model, *others = models
+        self._date, self.shows_date = str(model.chat.date), shows_date or any(each.chat.uses_date for each in models)
         parts = {
-            **job_parts(job, workload.options),
+            **job_parts(job, options),
             _REDUCE: [own.reduce for own in map(job.fitting, job.tasks) if own.long_documents == "map_reduce"],
-            "a file that the job names": list(workload.files.digests.values()),
-            "the input": workload.table.digest(workload.columns),
+            **contents,
+            "a task's model": [model_parts(other) | ending_parts(other) for other in others],
             **{name: value or None for name, value in (model_parts(model) | ending_parts(model)).items()},
         }
         self.parts = _hashes(parts)
@@ -28,8 +31,8 @@ class Fingerprint:
         former = model.known_as({folder.version: folder.former_version for folder in model.folders})
         self._former = _hashes(model_parts(former))
         self._former_job: dict[str, str | None] = dict.fromkeys([_REDUCE, "the job's 'reduce'"])
-        self._former_job |= _hashes(job_parts(_without_all(job), workload.options))
-        self._shows_today = workload.shows_date and workload.options.date is None
+        self._former_job |= _hashes(job_parts(_without_all(job), options))
+        self._shows_today = self.shows_date and options.date is None
 
     @property
     def short_name(self) -> str:

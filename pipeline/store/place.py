@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from prefixflow.pipeline.templates.paths import locate
 from prefixflow.pipeline.store.remote import RemotePlace
+from prefixflow.pipeline.templates.paths import locate
 from prefixflow.pipeline.urls import Url
 
 
@@ -17,11 +17,11 @@ class LocalPlace:
         self.path = self.shown = path
         self.name = str(self.path)
 
-    def holds(self, file: Path | Url) -> bool:
+    def contains(self, file: Path | Url) -> bool:
         return isinstance(file, Path) and file.resolve().is_relative_to(self.path.resolve())
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def opened(self) -> Iterator[None]:
         """While this is entered, `path` has the run's files."""
         yield
 

@@ -24,11 +24,11 @@ class RemotePlace:
         self.path.mkdir()
         self._lease, self._mirror = lease.Lease(url, scratch), Mirror(url, self.path)
 
-    def holds(self, file: Path | Url) -> bool:
-        return isinstance(file, Url) and self.shown.holds(file)
+    def contains(self, file: Path | Url) -> bool:
+        return isinstance(file, Url) and self.shown.contains(file)
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def opened(self) -> Iterator[None]:
         """Takes the lease and downloads the run that is there. Raises `JobError`."""
         url = self.shown
         try:

@@ -1,199 +1,172 @@
 """One round in the run folder: its plan, its shards of requests, and their answers."""
 
-import logging
 import shutil
-import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prefixflow.pipeline.advice.warnings import job_warnings
 from prefixflow.pipeline.planning.front_coding import read_requests, write_requests
-from prefixflow.pipeline.planning.kept_prefixes import Keepers
-from prefixflow.pipeline.planning.planner import Planner, Source
-from prefixflow.pipeline.planning.shards import SHARD_SECONDS, Shard, cut_shards, most_requests
+from prefixflow.pipeline.planning.shards import Shard
 from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.progress import counting
-from prefixflow.pipeline.records import Entry, Planned
+from prefixflow.pipeline.records import Answer, Request
+from prefixflow.pipeline.store.answer_files import answer_writer, has_errors, in_input_order, read_stats
+from prefixflow.pipeline.store.duplicates import answered_duplicates
 from prefixflow.pipeline.store.durable import durable, is_whole_parquet, read_json, write_json
-from prefixflow.pipeline.worker_stats import Effort
-from prefixflow.pipeline.store.answer_files import entry_writer, has_errors, in_input_order, read_efforts
-from prefixflow.pipeline.store.duplicates import answered_followers
-from prefixflow.pipeline.store.earlier_answers import Salvage
+from prefixflow.pipeline.store.earlier_answers import EarlierAnswers
 from prefixflow.pipeline.store.shard_answers import ShardAnswers, begun_shards
-from prefixflow.pipeline.run.checked_job import Workload
-
-logger = logging.getLogger(__name__)
-
-_SETTLED = "settled.parquet"
-"""The entries that planning gave: refusals, and answers that were known."""
-_FOLLOWERS, _DUPLICATES = "followers.parquet", "duplicates.parquet"
-"""The duplicates' entries, before and after they have their answers."""
-_PLAN_KEYS = ("rows", "seconds", "attempt", "is_last", "common_tokens", "keepers", "insights")
+from prefixflow.pipeline.worker_stats import WorkerStats
 
 
-class Round:
-    """A round that has been planned. Its plan is written last, so a round without one is planned again."""
+@dataclass(frozen=True, kw_only=True)
+class StoredPlan:
+    """The keys of `plan.json`."""
+
+    rows: int
+    seconds: float
+    attempt: str
+    is_last: bool
+    common_tokens: int
+    keepers: list[tuple[int, int]]
+    """The prefixes whose KV to store, as `PrefixPicker` chose them."""
+    insights: dict[str, Any]
+    """For the first round, its `tree` and the job's `warnings`."""
+    shards: list[Shard]
+
+
+class RoundFolder:
+    """Its plan is written last, so a round without one is planned again."""
 
     def __init__(self, work: Path, index: int) -> None:
-        self.index = index
-        self._folder = work / f"round-{index}"
-        self._retired = work / f"retired-{index}"
-        self._traffic = self._folder / "traffic.parquet"
-        self.rows, self.seconds, self.attempt = 0, 0.0, ""
-        self.is_last = True
-        self.common_tokens = 0
-        self.keepers: list[tuple[int, int]] = []
-        self.insights: dict[str, Any] = {}
-        """For the first round, its `tree` and the job's `warnings`."""
-        self.shards: list[Shard] = []
+        self.index, self.path = index, work / f"round-{index}"
+        self.settled = self.path / "settled.parquet"
+        """The answers that planning gave: refusals, and those that were known."""
+        self.unanswered_duplicates, self.duplicates = self.path / "followers.parquet", self.path / "duplicates.parquet"
+        self.traffic = self.path / "traffic.parquet"
+        self._plan, self._retired = self.path / "plan.json", work / f"retired-{index}"
 
-    def load(self) -> bool:
-        """Read the plan. False if it is missing or damaged."""
-        if (plan := read_json(self._folder / "plan.json")) is None or not plan.keys() >= {*_PLAN_KEYS, "shards"}:
-            return False
-        vars(self).update({key: plan[key] for key in _PLAN_KEYS}, shards=[Shard(*shard) for shard in plan["shards"]])
-        files = [
-            self._folder / _SETTLED,
-            self._folder / _FOLLOWERS,
-            self._traffic,
-            *map(self._requests_path, self.pending),
-        ]
-        return all(map(is_whole_parquet, files))
+    def requests(self, shard: int) -> Path:
+        return self.path / f"requests-{shard:05}.parquet"
 
-    def plan(self, workload: Workload, earlier: Sequence["Round"], attempt: str, sources: Sequence[Source]) -> None:
-        """The round's folder must not exist. Whatever good answers it had when it was retired are kept."""
-        started = time.perf_counter()
-        self._folder.mkdir()
-        self.shards = []
+    def load(self) -> "Round | None":
+        """None if the plan is missing or damaged."""
+        stored, names = read_json(self._plan), [field.name for field in fields(StoredPlan)]
+        if stored is None or not stored.keys() >= set(names):
+            return None
+        stored["shards"] = [Shard(*shard) for shard in stored["shards"]]
+        loaded = Round(self, StoredPlan(**{name: stored[name] for name in names}))
+        files = [self.settled, self.unanswered_duplicates, self.traffic, *map(self.requests, loaded.pending)]
+        return loaded if all(map(is_whole_parquet, files)) else None
+
+    def begin(self) -> EarlierAnswers:
+        """Make the folder. Returns whatever good answers the round had when it was retired."""
+        self.path.mkdir()
         for begun in begun_shards(self._retired).values():
             begun.close()
-        with TemporaryDirectory(prefix=".sorting-", dir=self._folder) as scratch:
-            planner = Planner(workload, Path(scratch))
-            salvage = Salvage(_whole_entry_files(self._retired), with_errors=False)
-            follow_ups = Salvage(earlier[0]._follow_up_files() if earlier else [], with_errors=True)
-            with entry_writer(self._folder / _SETTLED, salvage.efforts()) as settle:
-                planner.collect([planned.entries() for planned in earlier], settle, [salvage, follow_ups, *sources])
-            self._write_shards(planner, workload)
-        with durable(self._traffic) as file:
-            columns = {field.name: getattr(planner.traffic, field.name) for field in fields(Traffic)}
+        return EarlierAnswers(self._whole_answer_files(self._retired), with_errors=False)
+
+    def write_shard(self, shard: int, requests: Iterable[Request]) -> None:
+        with durable(self.requests(shard)) as file:
+            write_requests(file, requests)
+
+    def finish(self, plan: StoredPlan, traffic: Traffic) -> "Round":
+        with durable(self.traffic) as file:
+            columns = {field.name: getattr(traffic, field.name) for field in fields(Traffic)}
             pq.write_table(pa.table(columns), file, compression="zstd")
-        if not earlier:
-            self.insights = {"tree": planner.tree, "warnings": job_warnings(workload, planner.traffic, planner.rows)}
-            for warning in self.insights["warnings"]:
-                logger.warning("%s (%s)", warning["message"], warning["code"])
-        self.rows, self.seconds, self.attempt = planner.rows, time.perf_counter() - started, attempt
-        self.is_last, self.common_tokens = not (planner.note_tokens or planner.has_waiting), planner.common_tokens
-        write_json(self._folder / "plan.json", {key: getattr(self, key) for key in (*_PLAN_KEYS, "shards")})
+        write_json(self._plan, vars(plan))
         shutil.rmtree(self._retired, ignore_errors=True)
+        return Round(self, plan)
 
     def retire(self) -> None:
         """Set the round aside, to be planned again."""
-        if _whole_entry_files(self._folder):  # It has taken over whatever an older one had.
+        if self._whole_answer_files(self.path):  # It has taken over whatever an older one had.
             shutil.rmtree(self._retired, ignore_errors=True)
-            self._folder.rename(self._retired)
+            self.path.rename(self._retired)
         else:
-            shutil.rmtree(self._folder)
+            shutil.rmtree(self.path)
+
+    @property
+    def has_errors(self) -> bool:
+        parts = [part for begun in begun_shards(self.path).values() for part in begun.parts]
+        return has_errors([*self._whole_answer_files(self.path), *parts])
+
+    def _whole_answer_files(self, folder: Path) -> list[Path]:
+        paths = [folder / self.settled.name, folder / self.duplicates.name, *sorted(folder.glob("answers-*.parquet"))]
+        return list(filter(is_whole_parquet, paths))
+
+
+class Round:
+    """A round that has been planned."""
+
+    def __init__(self, folder: RoundFolder, plan: StoredPlan) -> None:
+        self._folder, self.index, self.plan = folder, folder.index, plan
+        self._shards = [ShardAnswers(folder.path, shard) for shard in range(len(plan.shards))]
 
     @property
     def pending(self) -> list[int]:
         """The shards whose answers are not stored, or not readable."""
-        return [shard for shard in range(len(self.shards)) if not is_whole_parquet(self._answers_path(shard))]
-
-    @property
-    def has_errors(self) -> bool:
-        parts = [part for begun in begun_shards(self._folder).values() for part in begun.parts]
-        return has_errors([*_whole_entry_files(self._folder), *parts])
+        return [number for number, shard in enumerate(self._shards) if not is_whole_parquet(shard.file)]
 
     def resume(self) -> int:
         """Close the shards that lack nothing but follow-ups. Returns the number of answers that the others have."""
         kept = 0
-        for shard, begun in begun_shards(self._folder).items():
-            if (answered := len(begun.answered())) == self.shards[shard].requests:
+        for shard, begun in begun_shards(self._folder.path).items():
+            if (answered := len(begun.answered())) == self.plan.shards[shard].requests:
                 begun.close()
             else:
                 kept += answered
         return kept
 
-    def requests(self, shard: int) -> list[Planned]:
+    def requests(self, shard: int) -> list[Request]:
         """Those that have no stored answer."""
-        requests = list(read_requests(self._requests_path(shard)))
-        first = sum(before.requests for before in self.shards[:shard]) if self.keepers else 0
-        for place, length in self.keepers:
+        requests = list(read_requests(self._folder.requests(shard)))
+        first = sum(before.requests for before in self.plan.shards[:shard]) if self.plan.keepers else 0
+        for place, length in self.plan.keepers:
             if 0 <= place - first < len(requests):
                 requests[place - first].keep = length
-        answered = self._answers(shard).answered()
+        answered = self._shards[shard].answered()
         return [request for request in requests if request.order not in answered] if answered else requests
 
     def traffic(self) -> Traffic:
-        with pq.ParquetFile(self._traffic) as file:
+        with pq.ParquetFile(self._folder.traffic) as file:
             table = file.read()
         return Traffic.of({name: table[name].to_numpy() for name in table.column_names})
 
-    def store_part(self, shard: int, entries: Sequence[Entry], efforts: Iterable[Effort]) -> None:
-        self._answers(shard).add(entries, efforts)
+    def store_part(self, shard: int, answers: Sequence[Answer], stats: Iterable[WorkerStats]) -> None:
+        self._shards[shard].add(answers, stats)
 
-    def store(self, shard: int, entries: Sequence[Entry], efforts: Iterable[Effort]) -> None:
-        """Takes the shard's last entries."""
-        self._answers(shard).close(entries, efforts)
+    def store(self, shard: int, answers: Sequence[Answer], stats: Iterable[WorkerStats]) -> None:
+        """Takes the shard's last answers."""
+        self._shards[shard].close(answers, stats)
 
     def complete(self, run_id: str) -> None:
         """Once every shard is stored, give the duplicates their answers."""
-        if not is_whole_parquet(self._folder / _DUPLICATES):
-            answers = list(map(self._answers_path, range(len(self.shards))))
-            with entry_writer(self._folder / _DUPLICATES, ()) as write:
-                copies = answered_followers(self._folder / _FOLLOWERS, answers, run_id)
-                for entries in counting(copies, "Answering duplicates", "shards"):
-                    write(entries)
+        if not is_whole_parquet(self._folder.duplicates):
+            copies = answered_duplicates(self._folder.unanswered_duplicates, [s.file for s in self._shards], run_id)
+            with answer_writer(self._folder.duplicates, ()) as write:
+                for answers in counting(copies, "Answering duplicates", "shards"):
+                    write(answers)
 
     @property
-    def entry_files(self) -> list[Path]:
-        return [self._folder / _SETTLED, self._folder / _DUPLICATES, *map(self._answers_path, range(len(self.shards)))]
+    def answer_files(self) -> list[Path]:
+        return [self._folder.settled, self._folder.duplicates, *(shard.file for shard in self._shards)]
 
-    def efforts(self) -> list[Effort]:
-        return read_efforts(self.entry_files)
+    def stats(self) -> list[WorkerStats]:
+        return read_stats(self.answer_files)
 
-    def entries(self) -> Iterator[Entry]:
-        """Every entry of a finished round, back in input order."""
-        return in_input_order(self.entry_files)
+    def answers(self) -> Iterator[Answer]:
+        """Of a finished round, back in input order."""
+        return in_input_order(self.answer_files)
 
-    def _write_shards(self, planner: Planner, workload: Workload) -> None:
-        options, keepers = workload.options, Keepers(planner.unsettled)
-        tokens = SHARD_SECONDS * workload.model.tokens_per_second
-        most = most_requests(planner.unsettled, options.workers)
-        with entry_writer(self._folder / _FOLLOWERS, ()) as follow:
-            ordered = planner.ordered(follow)
-            ordered = map(keepers.note, ordered) if options.cache == "all" else ordered
-            for shard in cut_shards(ordered, options.shard_rows, tokens, most):
-                with durable(self._requests_path(len(self.shards))) as file:
-                    write_requests(file, [request for request, _ in shard])
-                self.shards.append(Shard.of(shard))
-        self.keepers = keepers.chosen()
-
-    def _follow_up_files(self) -> list[Path]:
-        return list(filter(is_whole_parquet, (self._answers(shard).follow_ups for shard in range(len(self.shards)))))
-
-    def _answers(self, shard: int) -> ShardAnswers:
-        return ShardAnswers(self._folder, shard)
-
-    def _requests_path(self, shard: int) -> Path:
-        return self._folder / f"requests-{shard:05}.parquet"
-
-    def _answers_path(self, shard: int) -> Path:
-        return self._answers(shard).file
+    def follow_ups(self) -> EarlierAnswers:
+        """What its workers have answered of later rounds."""
+        return EarlierAnswers([s.follow_ups for s in self._shards if is_whole_parquet(s.follow_ups)], with_errors=True)
 
 
-def stored_rounds(work: Path) -> list[Round]:
-    """The rounds that have a folder, not loaded, in order."""
+def round_folders(work: Path) -> list[RoundFolder]:
     indices = sorted(int(folder.name.removeprefix("round-")) for folder in work.glob("round-[0-9]*"))
-    return [Round(work, index) for index in indices]
-
-
-def _whole_entry_files(folder: Path) -> list[Path]:
-    paths = [folder / _SETTLED, folder / _DUPLICATES, *sorted(folder.glob("answers-*.parquet"))]
-    return list(filter(is_whole_parquet, paths))
+    return [RoundFolder(work, index) for index in indices]

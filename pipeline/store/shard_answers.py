@@ -8,10 +8,12 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prefixflow.pipeline.records import Entry
+from prefixflow.pipeline.records import Answer
+from prefixflow.pipeline.store.answer_files import answer_table, read_answers, read_stats, write_answers
 from prefixflow.pipeline.store.durable import is_whole_parquet
-from prefixflow.pipeline.worker_stats import Effort
-from prefixflow.pipeline.store.answer_files import entry_table, read_efforts, read_entries, write_entries
+from prefixflow.pipeline.worker_stats import WorkerStats
+
+_IS_FOLLOW_UP = pc.field("is_follow_up")
 
 
 class ShardAnswers:
@@ -28,24 +30,24 @@ class ShardAnswers:
 
     def answered(self) -> set[int]:
         """The order of each request that a part answers."""
-        return {order for part in self.parts for order in read_entries(part)["order"].to_pylist() if order >= 0}
+        own = (read_answers(part).filter(~_IS_FOLLOW_UP)["order"].to_numpy().tolist() for part in self.parts)
+        return {order for orders in own for order in orders}
 
-    def add(self, entries: Sequence[Entry], efforts: Iterable[Effort]) -> None:
+    def add(self, answers: Sequence[Answer], stats: Iterable[WorkerStats]) -> None:
         kept = len(self.parts)
         self._drop_parts(kept)
-        write_entries(self._part(kept), entry_table(entries), efforts)
+        write_answers(self._part(kept), answer_table(answers), stats)
 
-    def close(self, entries: Sequence[Entry] = (), efforts: Iterable[Effort] = ()) -> None:
-        """Join the parts and these last entries."""
+    def close(self, answers: Sequence[Answer] = (), stats: Iterable[WorkerStats] = ()) -> None:
+        """Join the parts and these last answers."""
         parts = self.parts
-        table = pa.concat_tables([*map(read_entries, parts), entry_table(entries)])
-        is_follow_up = pc.field("order") < 0
+        table = pa.concat_tables([*map(read_answers, parts), answer_table(answers)])
         self.follow_ups.unlink(missing_ok=True)
-        if len(follow_ups := table.filter(is_follow_up)):
+        if len(follow_ups := table.filter(_IS_FOLLOW_UP)):
             by_row = follow_ups.set_column(table.schema.get_field_index("order"), "order", follow_ups["row"])
-            write_entries(self.follow_ups, by_row, ())
-            table = table.filter(~is_follow_up)
-        write_entries(self.file, table, [*read_efforts(parts), *efforts])
+            write_answers(self.follow_ups, by_row, ())
+            table = table.filter(~_IS_FOLLOW_UP)
+        write_answers(self.file, table, [*read_stats(parts), *stats])
         if parts:
             with suppress(OSError):  # A second try would find only some of the parts.
                 self._drop_parts(0)

@@ -11,7 +11,6 @@ from typing import Any
 import pyarrow as pa
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.header import (
     FIRST_ROWS,
     NO_HEADER,
@@ -23,6 +22,7 @@ from prefixflow.pipeline.tables.header import (
     names_themselves,
     warn_of_titles,
 )
+from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.records import Record, RecordSource
 from prefixflow.pipeline.tables.source import ORIGIN, Source
 from prefixflow.pipeline.tables.streams import open_text

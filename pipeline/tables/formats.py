@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.arrow import IpcSource, ParquetSource
 from prefixflow.pipeline.tables.delimited import read_csv, read_tsv
 from prefixflow.pipeline.tables.json_files import read_json, read_json_lines
+from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.source import Source
 from prefixflow.pipeline.tables.streams import COMPRESSIONS
 from prefixflow.pipeline.tables.workbook import read_workbook

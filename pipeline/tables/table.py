@@ -17,18 +17,18 @@ import polars as pl
 import pyarrow as pa
 
 from prefixflow.pipeline.errors import JobError, suggestion
-from prefixflow.pipeline.tables.reading import ReadingSettings
-from prefixflow.pipeline.templates.paths import locate
 from prefixflow.pipeline.tables.arrow import MemorySource, python_rows, python_values
 from prefixflow.pipeline.tables.finding import fetch_files, find_files
 from prefixflow.pipeline.tables.formats import READERS, TEXT_ENDINGS, ending
 from prefixflow.pipeline.tables.mixed import common_field, kept_type
 from prefixflow.pipeline.tables.names import by_template_name, template_name
 from prefixflow.pipeline.tables.partitions import PartitionSource, partition_values
+from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.records import Record, RecordSource, json_array
 from prefixflow.pipeline.tables.source import FAULT, LINE, ORIGIN, Source
 from prefixflow.pipeline.tables.streams import undecodable
 from prefixflow.pipeline.tables.texts import read_texts
+from prefixflow.pipeline.templates.paths import locate
 from prefixflow.pipeline.urls import Url
 
 FILE = "\0file"

@@ -11,7 +11,6 @@ import pyarrow as pa
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.header import (
     FIRST_ROWS,
     NO_HEADER,
@@ -21,6 +20,7 @@ from prefixflow.pipeline.tables.header import (
     names_themselves,
     warn_of_titles,
 )
+from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.records import Record, RecordSource, field_of
 from prefixflow.pipeline.tables.source import ORIGIN, Source
 from prefixflow.pipeline.templates.untyped import is_untyped, untyped_field

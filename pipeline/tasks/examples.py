@@ -16,9 +16,9 @@ from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.task import Task
 from prefixflow.pipeline.prompts.layout import Shot
 from prefixflow.pipeline.prompts.messages import without_nulls
-from prefixflow.pipeline.templates.template import to_json
 from prefixflow.pipeline.tables.rows import describe
 from prefixflow.pipeline.tasks.kinds import Kind
+from prefixflow.pipeline.templates.template import to_json
 
 logger = logging.getLogger(__name__)
 

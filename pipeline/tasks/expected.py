@@ -12,10 +12,10 @@ from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.answers.labels import as_label, label_text
 from prefixflow.pipeline.answers.schema import JsonSchema, types_of
 from prefixflow.pipeline.errors import JobError, RowError
-from prefixflow.pipeline.templates.template import to_json
 from prefixflow.pipeline.tables.rows import read_rows
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tasks.task import RowTask
+from prefixflow.pipeline.templates.template import to_json
 
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _NUMPY_ARRAY = re.compile(r"array\((\[.*?\])(?:,\s*dtype=\w+)?\)", re.DOTALL)

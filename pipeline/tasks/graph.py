@@ -1,18 +1,21 @@
 """A job's tasks as they run: once for each item, and each after those whose answers it uses."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
+from prefixflow.pipeline.answers.validators import Validator
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.tasks.fitting.questions import may_find_nothing
 from prefixflow.pipeline.job.files import JobFiles
-from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.tasks.batch_file.task import BatchFileTask
 from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.job.spec import Job, Layout
+from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tables.names import template_name
 from prefixflow.pipeline.tables.table import Table
+from prefixflow.pipeline.tasks.batch_file.task import BatchFileTask, is_batch_file
+from prefixflow.pipeline.tasks.fitting.questions import may_find_nothing
 from prefixflow.pipeline.tasks.items import Item, ItemColumn, read_items
 from prefixflow.pipeline.tasks.kinds import Kind, kind_of
 from prefixflow.pipeline.tasks.outputs import Columns, LookupOutput, PlainColumns
@@ -21,15 +24,55 @@ from prefixflow.pipeline.tasks.request_table import RequestTableTask
 from prefixflow.pipeline.tasks.task import RowTask
 from prefixflow.pipeline.tasks.templated import Surroundings, TemplatedTask
 
+Member = tuple[str, int | None]
+"""A task's name and, with `for_each`, one of its items."""
 
-class Tasks(NamedTuple):
-    in_order: list[RowTask]
-    columns: dict[str, Columns]
+
+@dataclass(frozen=True)
+class TaskGraph:
+    in_order: Sequence[RowTask]
+    columns: Mapping[str, Columns]
     """By task, in the job's order."""
 
     @classmethod
     def only(cls, task: RequestTableTask | BatchFileTask) -> Self:
         return cls([task], {task.name: PlainColumns(task.output)})
+
+    def __iter__(self) -> Iterator[RowTask]:
+        return iter(self.in_order)
+
+    @cached_property
+    def needed(self) -> set[str]:
+        """The tasks whose answers others read."""
+        return {reference.task for task in self for reference in task.references.values()}
+
+    @property
+    def uses_date(self) -> bool:
+        return any(task.uses_date for task in self)
+
+    def with_layout(self, layout: Layout) -> Self:
+        return replace(self, in_order=[t.with_layout(layout) if isinstance(t, TemplatedTask) else t for t in self])
+
+    def by_member(self, answers: Iterable[Answer]) -> dict[Member, list[Answer]]:
+        """A batch file's line has items too, but is one task."""
+        groups: dict[Member, list[Answer]] = {}
+        for answer in answers:
+            groups.setdefault((answer.task, answer.item if answer.task in self._looped else None), []).append(answer)
+        return groups
+
+    def validated(self, answers: list[Answer]) -> list[Answer]:
+        """Stored answers as the pydantic classes of their tasks leave them."""
+        if not self._validators:
+            return answers
+        return [own(each) if (own := self._validators.get((each.task, each.item))) else each for each in answers]
+
+    @cached_property
+    def _looped(self) -> set[str]:
+        return {task.name for task in self if task.item is not None}
+
+    @cached_property
+    def _validators(self) -> dict[Member, Validator]:
+        return {(t.name, t.item): t.validator for t in self if isinstance(t, TemplatedTask) and t.validator}
 
 
 @dataclass(frozen=True)
@@ -43,14 +86,18 @@ class _Declared:
     sampling: Mapping[str, Any]
 
 
-def tasks_of(job: Job, options: Options, table: Table, files: JobFiles) -> Tasks:
+def tasks_of(job: Job, options: Options, table: Table, files: JobFiles) -> TaskGraph:
     """Raises `JobError`."""
+    if is_batch_file(job, table):
+        return TaskGraph.only(BatchFileTask(job, options, table))
+    if not job.tasks:
+        return TaskGraph.only(RequestTableTask(job, options, table))
     declared = {name: _declare(name, job, options, files) for name in job.tasks}
     results = {template_name(each.column): each for name, own in declared.items() for each in _results(name, own)}
     members = {name: _members(name, own, Surroundings(job, table, files, results)) for name, own in declared.items()}
     needs = {name: [each.task for each in own[0].references.values()] for name, own in members.items()}
     in_order: list[RowTask] = [member for name in _ordered(needs) for member in members[name]]
-    return Tasks(in_order, {name: own.columns for name, own in declared.items()})
+    return TaskGraph(in_order, {name: own.columns for name, own in declared.items()})
 
 
 def _declare(name: str, job: Job, options: Options, files: JobFiles) -> _Declared:

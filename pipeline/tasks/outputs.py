@@ -8,14 +8,14 @@ import pyarrow as pa
 
 from prefixflow.pipeline.answers.schema import JsonSchema
 from prefixflow.pipeline.answers.structs import arrow_type, to_cell
-from prefixflow.pipeline.records import Entry
+from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tasks.task import Output
 
 _SPAN = pa.struct([("start", pa.int64()), ("end", pa.int64())])
 _SCORES = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float64())]))
 _BESIDE: dict[str, pa.DataType] = {"finish_reason": pa.string(), "probability": pa.float64(), "scores": _SCORES}
 
-Answers = Mapping[int | None, Entry | None]
+Answers = Mapping[int | None, Answer | None]
 """A task's for one row, by item. What was left out is missing, and what ended on no answer is None."""
 
 
@@ -39,16 +39,17 @@ class PlainColumns:
 
 
 class TextOutput:
-    """The answer as text, which for a classification is its label, and some of the entry's fields beside it."""
+    """The answer as text, which for a classification is its label, and some of its other fields beside it."""
 
     def __init__(self, task: str, *beside: str) -> None:
         self._beside = beside
         self.fields: dict[str, pa.DataType] = {task: pa.string(), **{f"{task}_{n}": _BESIDE[n] for n in beside}}
 
-    def cells(self, answer: Entry | None) -> Sequence[Any]:
+    def cells(self, answer: Answer | None) -> Sequence[Any]:
         if answer is None:
             return [None] * len(self.fields)
-        return [answer.text, *(_scores(answer) if name == "scores" else getattr(answer, name) for name in self._beside)]
+        scores = [{"label": label, "score": score} for label, score in answer.scores or ()] or None
+        return [answer.text, *(scores if name == "scores" else getattr(answer, name) for name in self._beside)]
 
 
 class JsonOutput:
@@ -56,7 +57,7 @@ class JsonOutput:
         self._type = arrow_type(schema)
         self.fields = {task: self._type}
 
-    def cells(self, answer: Entry | None) -> Sequence[Any]:
+    def cells(self, answer: Answer | None) -> Sequence[Any]:
         return [to_cell(json.loads(answer.text) if answer and answer.text else None, self._type)]
 
 
@@ -67,16 +68,10 @@ class LookupOutput:
         self._output = output
         self.fields = {**output.fields, f"{task}_found": pa.bool_(), f"{task}_source": _SPAN}
 
-    def cells(self, answer: Entry | None) -> Sequence[Any]:
+    def cells(self, answer: Answer | None) -> Sequence[Any]:
         own = self._output.cells(answer)
         if answer is None:
             return [*own, False, None]
         if answer.chunk_start is None:
             return [*own, None, None]
         return [*own, True, {"start": answer.chunk_start, "end": answer.chunk_end}]
-
-
-def _scores(answer: Entry) -> list[dict[str, Any]] | None:
-    if answer.scores is None:
-        return None
-    return [{"label": label, "score": score} for label, score in json.loads(answer.scores).items()]

@@ -7,7 +7,7 @@ from prefixflow.pipeline.answers.labels import label_text
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.job.caching import Sensitive
 from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.records import Entry
+from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tables.table import Table
 
@@ -51,8 +51,8 @@ class Privacy:
             self._last = row, is_marked or self.matches([row.cells.get(column) for column in self._searched])
         return self._last[1]
 
-    def withholds(self, entry: Entry) -> bool:
-        return entry.is_sensitive or self.matches([entry.text, entry.reasoning, entry.error])
+    def withholds(self, answer: Answer) -> bool:
+        return answer.is_sensitive or self.matches([answer.text, answer.reasoning, answer.error])
 
     def matches(self, value: object) -> bool:
         if not self._patterns or value is None:

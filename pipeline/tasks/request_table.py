@@ -12,20 +12,21 @@ from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.answers.grammar import check_schema
 from prefixflow.pipeline.answers.labels import check_labels
 from prefixflow.pipeline.errors import JobError, RowError
-from prefixflow.pipeline.tasks.fitting.conversations import fit_conversation
-from prefixflow.pipeline.tasks.fitting.window import Window
+from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.sampling import SamplingSettings
 from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.prompts.chat import ChatFormat
 from prefixflow.pipeline.prompts.layout import paragraphs
 from prefixflow.pipeline.prompts.messages import Message, canonical_tools, check_messages, without_nulls
 from prefixflow.pipeline.tables.names import template_names
 from prefixflow.pipeline.tables.rows import Row, describe
 from prefixflow.pipeline.tables.table import Table
-from prefixflow.pipeline.templates.untyped import Untyped, is_untyped
+from prefixflow.pipeline.tasks.fitting.conversations import fit_conversation
+from prefixflow.pipeline.tasks.fitting.window import Window
 from prefixflow.pipeline.tasks.outputs import TextOutput
-from prefixflow.pipeline.tasks.task import ROW_TEXT, Program, StandaloneTask, ask_for, text_before_row
+from prefixflow.pipeline.tasks.prompt import ROW_TEXT, Program, prompt_for, text_before_row
+from prefixflow.pipeline.tasks.task import StandaloneTask
+from prefixflow.pipeline.templates.untyped import Untyped, is_untyped
 from prefixflow.pipeline.validation import explain
 
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
@@ -77,9 +78,9 @@ class RequestTableTask(StandaloneTask):
             messages = self._with_system(messages, row, window.chat.raw)
         own_tools = row.nested("tools")
         tools = self._tools if own_tools is None else canonical_tools(without_nulls(own_tools))
-        ask_with = partial(ask_for, tools=tools, decoding=decoding, chat=window.chat)
-        fitted = yield from fit_conversation(messages, ask_with, self._long_conversations, window, keep_last=True)
-        yield lambda: [fitted.mark(ask_with(fitted.messages))]
+        prompt_with = partial(prompt_for, tools=tools, decoding=decoding, chat=window.chat)
+        fitted = yield from fit_conversation(messages, prompt_with, self._long_conversations, window, keep_last=True)
+        yield lambda: [fitted.mark(prompt_with(fitted.messages))]
 
     def opening(self, chat: ChatFormat) -> str:
         return text_before_row([{"role": "user", "content": ROW_TEXT}], self._tools, chat, bool(self._thinking))

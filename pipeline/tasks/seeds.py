@@ -10,13 +10,14 @@ from prefixflow.pipeline.tables.rows import Row
 
 
 class RowSeeds:
-    def __init__(self, rows: Callable[[], Iterable[Row]], id_column: str | None) -> None:
+    def __init__(self, rows: Callable[[], Iterable[Row]], id_column: str | None, seed: int | None) -> None:
         """`rows` reads the input, which only a job that samples needs here."""
-        self._rows, self._id = rows, id_column
+        self._rows, self._id, self._seed = rows, id_column, seed
         self._by_columns: dict[tuple[str, ...], NDArray[np.int64]] = {}
 
     def of(self, row: Row, columns: Sequence[str], seed: int | None) -> int:
         """A row is known by its id. Without one: under a job's `seed` by its `columns`, and else by its position."""
+        seed = self._seed if seed is None else seed
         if not self._id and seed is None:
             return hashed_seed(row.index)
         if (names := (self._id,) if self._id else tuple(columns)) not in self._by_columns:

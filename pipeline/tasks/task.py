@@ -1,94 +1,20 @@
 """What the planner and the merge ask of a task."""
 
-import re
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import datetime
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 
 from prefixflow.pipeline.answers.decoding import Decoding
-from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.prompts.chat import ChatFormat
-from prefixflow.pipeline.prompts.messages import Message, Tool, is_prefilled
-from prefixflow.pipeline.records import Entry
+from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tables.rows import Row
+from prefixflow.pipeline.tasks.fitting.window import Claim, Window
+from prefixflow.pipeline.tasks.prompt import Program
 from prefixflow.pipeline.tasks.references import References
-
-if TYPE_CHECKING:
-    from prefixflow.pipeline.tasks.fitting.window import Claim, Window
-
-
-@dataclass(frozen=True, slots=True)
-class Ask:
-    """One request to the model."""
-
-    text: str
-    """The whole prompt, with users' text escaped."""
-    decoding: Decoding
-    messages: Sequence[Message] = ()
-    tools: Sequence[Tool] = ()
-    """What `text` was rendered from."""
-    stage: str = "answer"
-    span: tuple[int, int] | None = None
-    """The characters of the long text that it is about."""
-    truncated_tokens: int = 0
-    fitted_by: tuple[str, ...] = ()
-    """What was done because the row did not fit."""
-    item: int | None = None
-    choice: int = 0
-    is_raw: bool = False
-    """No chat template has framed it, although the run has one."""
-
-    def fitted(self, by: str, dropped_tokens: int = 0) -> "Ask":
-        return replace(self, fitted_by=(*self.fitted_by, by), truncated_tokens=self.truncated_tokens + dropped_tokens)
-
-    def about(self, stage: str, span: tuple[int, int]) -> "Ask":
-        return replace(self, stage=stage, span=span)
-
-
-Asks = Callable[[], Iterable[Ask]]
-"""One round's requests, made only when that round is planned."""
-
-Program = Generator[Asks, list[Entry], None]
-"""A task's rounds for one row. It is sent each round's entries, and is replayed from its start to plan the next."""
-
-
-def ask_for(messages: Sequence[Message], tools: Sequence[Tool], decoding: Decoding, chat: ChatFormat) -> Ask:
-    if is_prefilled(messages):
-        if messages[-1]["content"] or len(messages) == 1 or is_prefilled(messages[:-1]):
-            return _ask_to_continue(messages, tools, decoding, chat)
-        messages = messages[:-1]  # An empty turn only marks where the answer goes.
-    text = chat.render(messages, tools, bool(decoding.thinking))
-    # Where no template opens the answer, a label would run into the prompt's last word. A raw prompt is left alone.
-    if decoding.labels and not chat.has_template and not chat.raw and not text[-1:].isspace():
-        text += " "
-    return Ask(text, decoding, messages, tools)
-
-
-def _ask_to_continue(messages: Sequence[Message], tools: Sequence[Tool], decoding: Decoding, chat: ChatFormat) -> Ask:
-    begun = messages[-1]["content"]
-    if decoding.thinking or (decoding.json_schema is not None and re.search(r"[{\[]", begun)):
-        clash = "thinking comes before an answer" if decoding.thinking else "a schema holds for the JSON from its start"
-        raise RowError("invalid_messages", f"the last turn begins the answer, but {clash}; leave one of them out")
-    text = chat.render(messages, tools)
-    if decoding.labels:  # It follows a word or a stop as a word of its own, but a quote or a bracket directly.
-        text += " " if re.fullmatch(r"[\w.,:;!?]", begun[-1:]) else ""
-    elif decoding.json_schema is None:
-        decoding = decoding.continuing
-    return Ask(text, decoding, messages, tools)
-
-
-ROW_TEXT = "\ue000row\ue000"
-"""Stands for whatever a row puts into a prompt."""
-
-
-def text_before_row(messages: Sequence[Message], tools: Sequence[Tool], chat: ChatFormat, thinks: bool = False) -> str:
-    try:
-        return chat.render(messages, tools, thinks).partition(ROW_TEXT)[0]
-    except RowError:
-        return ""
 
 
 class Output(Protocol):
@@ -97,7 +23,7 @@ class Output(Protocol):
     @property
     def fields(self) -> Mapping[str, pa.DataType]: ...
 
-    def cells(self, answer: Entry | None) -> Sequence[Any]:
+    def cells(self, answer: Answer | None) -> Sequence[Any]:
         """A value for each field. `answer` is None if the task ended, without an error, on no answer."""
 
 
@@ -133,10 +59,10 @@ class RowTask(Protocol):
     def expected(self) -> str | None:
         """The column of right answers."""
 
-    def applies(self, row: Row, chat: ChatFormat) -> bool:
+    def applies(self, row: Row, date: datetime.date) -> bool:
         """False leaves the task out of this row. Raises `RowError`."""
 
-    def is_example(self, row: Row, chat: ChatFormat) -> bool:
+    def is_example(self, row: Row, date: datetime.date) -> bool:
         """Whether one of its examples is this very row."""
 
     def decoding(self, row: Row) -> Decoding:
@@ -145,16 +71,16 @@ class RowTask(Protocol):
     def opening(self, chat: ChatFormat) -> str:
         """The job's own text with which its prompts begin."""
 
-    def masks(self, row: Row, chat: ChatFormat, ignored: Collection[str]) -> Iterable[tuple[str, str]]:
+    def masks(self, row: Row, date: datetime.date, ignored: Collection[str]) -> Iterable[tuple[str, str]]:
         """Each text in the row's prompts that shows an ignored column, and one that says all else about it."""
 
-    def program(self, row: Row, window: "Window") -> Program:
+    def program(self, row: Row, window: Window) -> Program:
         """It and its rounds may raise `RowError`."""
 
-    def claims(self, row: Row, window: "Window") -> Iterable["Claim"]:
+    def claims(self, row: Row, window: Window) -> Iterable[Claim]:
         """The room that the row has for a document that must be cut. Raises `RowError`."""
 
-    def upholds(self, row: Row, answer: Entry) -> bool:
+    def supports(self, row: Row, answer: Answer) -> bool:
         """False for an answer from a passage that does not hold it, which counts as none."""
 
 
@@ -166,19 +92,19 @@ class StandaloneTask:
     references = tested = MappingProxyType[str, Any]({})
     uses_date = False
 
-    def applies(self, row: Row, chat: ChatFormat) -> bool:
+    def applies(self, row: Row, date: datetime.date) -> bool:
         return True
 
-    def is_example(self, row: Row, chat: ChatFormat) -> bool:
+    def is_example(self, row: Row, date: datetime.date) -> bool:
         return False
 
-    def masks(self, row: Row, chat: ChatFormat, ignored: Collection[str]) -> Iterable[tuple[str, str]]:
+    def masks(self, row: Row, date: datetime.date, ignored: Collection[str]) -> Iterable[tuple[str, str]]:
         return ()
 
-    def claims(self, row: Row, window: "Window") -> Iterable["Claim"]:
+    def claims(self, row: Row, window: Window) -> Iterable[Claim]:
         return ()
 
-    def upholds(self, row: Row, answer: Entry) -> bool:
+    def supports(self, row: Row, answer: Answer) -> bool:
         return True
 
 

@@ -1,5 +1,6 @@
 """A task of a job file: the job's parts and the task's own, filled in from a row."""
 
+import datetime
 import hashlib
 import logging
 from collections.abc import Collection, Iterable, Mapping
@@ -11,30 +12,31 @@ from typing import Any, NamedTuple, Self
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import JobError, RowError, suggestion
+from prefixflow.pipeline.job.files import JobFiles
+from prefixflow.pipeline.job.spec import Job, Layout
+from prefixflow.pipeline.prompts.chat import ChatFormat
+from prefixflow.pipeline.prompts.layout import Parts, lay_out, paragraphs
+from prefixflow.pipeline.prompts.messages import canonical_tools, check_messages
+from prefixflow.pipeline.records import Answer
+from prefixflow.pipeline.tables.names import template_name, template_names
+from prefixflow.pipeline.tables.rows import Row
+from prefixflow.pipeline.tables.table import Table
+from prefixflow.pipeline.tasks.examples import as_turns, examples_of
+from prefixflow.pipeline.tasks.expected import plain_text
 from prefixflow.pipeline.tasks.fitting.documents import DocumentFitter
 from prefixflow.pipeline.tasks.fitting.earlier_turns import fit_earlier_turns, reserved_tokens
 from prefixflow.pipeline.tasks.fitting.note_prompts import NotePrompts
 from prefixflow.pipeline.tasks.fitting.notes import span_of
 from prefixflow.pipeline.tasks.fitting.rankers import check_embedder
-from prefixflow.pipeline.tasks.fitting.support import holds_answer
+from prefixflow.pipeline.tasks.fitting.support import supports_answer
 from prefixflow.pipeline.tasks.fitting.window import Claim, Window
-from prefixflow.pipeline.job.files import JobFiles
-from prefixflow.pipeline.job.spec import Job, Layout
-from prefixflow.pipeline.prompts.chat import ChatFormat
-from prefixflow.pipeline.templates.condition import Condition
-from prefixflow.pipeline.prompts.layout import Parts, lay_out, paragraphs
-from prefixflow.pipeline.prompts.messages import canonical_tools, check_messages
-from prefixflow.pipeline.templates.template import ESCAPE, Template, to_json
-from prefixflow.pipeline.records import Entry
-from prefixflow.pipeline.tables.names import template_name, template_names
-from prefixflow.pipeline.tables.rows import Row
-from prefixflow.pipeline.tables.table import Table
-from prefixflow.pipeline.templates.untyped import as_untyped, is_untyped
-from prefixflow.pipeline.tasks.examples import as_turns, examples_of
-from prefixflow.pipeline.tasks.expected import plain_text
 from prefixflow.pipeline.tasks.kinds import Kind
+from prefixflow.pipeline.tasks.prompt import ROW_TEXT, Program, Prompt, prompt_for, text_before_row
 from prefixflow.pipeline.tasks.references import Reference, References, check_uses
-from prefixflow.pipeline.tasks.task import ROW_TEXT, Ask, Program, ask_for, text_before_row, with_stand_ins
+from prefixflow.pipeline.tasks.task import with_stand_ins
+from prefixflow.pipeline.templates.condition import Condition
+from prefixflow.pipeline.templates.template import ESCAPE, Template, to_json
+from prefixflow.pipeline.templates.untyped import as_untyped, is_untyped
 
 logger = logging.getLogger(__name__)
 
@@ -119,17 +121,17 @@ class TemplatedTask:
         other._layout = layout
         return other
 
-    def applies(self, row: Row, chat: ChatFormat) -> bool:
-        return not self._when or self._when.holds(self._values(chat, {name: row[name] for name in self._tested_inputs}))
+    def applies(self, row: Row, date: datetime.date) -> bool:
+        return not self._when or self._when.holds(self._values(date, {name: row[name] for name in self._tested_inputs}))
 
-    def is_example(self, row: Row, chat: ChatFormat) -> bool:
+    def is_example(self, row: Row, date: datetime.date) -> bool:
         if not self._example_texts:
             return False
         document = [self._job.document] if self._job.document else []
         cells = [str(row[name]) for name in dict.fromkeys([*document, *self._inputs])]
         texts = [" ".join(cells), max(cells, key=len, default="")]
         with suppress(RowError):
-            prompt = self._prompt.render(self._values(chat, {name: row[name] for name in self._inputs}))
+            prompt = self._prompt.render(self._values(date, {name: row[name] for name in self._inputs}))
             texts.append(" ".join([*map(row.text, document), prompt]))
         return not self._example_texts.isdisjoint(map(plain_text, texts))
 
@@ -165,8 +167,8 @@ class TemplatedTask:
         )
         return text_before_row(lay_out(parts, self._layout), self._tools, chat, bool(self._kind.decoding.thinking))
 
-    def masks(self, row: Row, chat: ChatFormat, ignored: Collection[str]) -> Iterable[tuple[str, str]]:
-        values = self._values(chat, {name: row[name] for name in self._inputs})
+    def masks(self, row: Row, date: datetime.date, ignored: Collection[str]) -> Iterable[tuple[str, str]]:
+        values = self._values(date, {name: row[name] for name in self._inputs})
         names = template_names(ignored)
         for template in filter(None, (self._system, self._prompt)):
             shown = [values[name] for name in template.names if template_name(name) not in names]
@@ -182,12 +184,12 @@ class TemplatedTask:
         yield from fitter.program()
 
     def claims(self, row: Row, window: Window) -> Iterable[Claim]:
-        if not self.tested and not self.applies(row, window.chat):
+        if not self.tested and not self.applies(row, window.chat.date):
             return ()
         fitter = self._fitter(with_stand_ins(row, self), window)
         return fitter.claims(None if self._job.long_conversations == "error" else reserved_tokens(fitter))
 
-    def upholds(self, row: Row, answer: Entry) -> bool:
+    def supports(self, row: Row, answer: Answer) -> bool:
         if answer.chunk_start is None or not self._job.document:
             return True
         document, passage = row.text(self._job.document), span_of(answer)
@@ -195,7 +197,7 @@ class TemplatedTask:
             return True
         cells = [row[name] for name in self._inputs if name not in self.references and row[name] != document]
         given = " ".join(map(str, [self._prompt.source, self._variables.get("item"), *cells]))
-        return holds_answer(passage.of(document), answer.text or "", self._kind.decoding, given)
+        return supports_answer(passage.of(document), answer.text or "", self._kind.decoding, given)
 
     def _free_names(self, template: Template) -> list[str]:
         given = [*self._variables, *self._notes.templates.get(template, ())]
@@ -272,8 +274,8 @@ class TemplatedTask:
                 *(variable[0], self.name),
             )
 
-    def _values(self, chat: ChatFormat, cells: dict[str, Any]) -> dict[str, Any]:
-        return {"date": chat.date, **self._variables} | as_untyped(cells, self._untyped)
+    def _values(self, date: datetime.date, cells: dict[str, Any]) -> dict[str, Any]:
+        return {"date": date, **self._variables} | as_untyped(cells, self._untyped)
 
     def _fitter(self, row: Row, window: Window) -> DocumentFitter:
         job, chat = self._job, window.chat
@@ -282,7 +284,7 @@ class TemplatedTask:
             # A raw job's own text may spell control tokens. Its rows' text never does.
             return chat.tokenizer.escape(value) if chat.raw else value
 
-        values = self._values(chat, {name: safe(row[name]) for name in self._inputs} | {ESCAPE: safe})
+        values = self._values(chat.date, {name: safe(row[name]) for name in self._inputs} | {ESCAPE: safe})
         parts = Parts(
             system=self._system.render(values) if self._system else None,
             context=self._context,
@@ -293,10 +295,12 @@ class TemplatedTask:
             prompt=self._prompt.render(values),
         )
 
-        def ask(decoding: Decoding, parts: Parts) -> Ask:
+        def prompt(decoding: Decoding, parts: Parts) -> Prompt:
             # Only now, so that a text is cut, and its spans are counted, as the row has it.
             if chat.raw:
                 parts = replace(parts, document=safe(parts.document), earlier=safe(list(parts.earlier)))
-            return ask_for(lay_out(parts, self._layout), self._tools, decoding, chat)
+            return prompt_for(lay_out(parts, self._layout), self._tools, decoding, chat)
 
-        return DocumentFitter(parts, values, self._fitting, self._notes, window, partial(ask, self._kind.decoding), ask)
+        return DocumentFitter(
+            parts, values, self._fitting, self._notes, window, partial(prompt, self._kind.decoding), prompt
+        )

@@ -10,8 +10,8 @@ import pytest
 from prefixflow.cli.outcome import print_outcome
 from prefixflow.flows import batch_flow
 from prefixflow.pipeline import Job, RunError, plan_job, report_runs, run_job
-from prefixflow.pipeline.records import WITHHELD, Entry
 from prefixflow.pipeline.backends.engine.worker import Worker
+from prefixflow.pipeline.records import WITHHELD, Answer
 
 MARKER, PUBLIC = "quokka", "wombat"
 OWN = ("results.", "ledger.", "work")
@@ -88,9 +88,9 @@ def test_a_pattern_in_a_kept_cell_or_an_unreadable_line_withholds_its_row(tiny_m
 
 def test_a_run_that_stops_early_quotes_no_sensitive_row(tiny_model, tmp_path, monkeypatch):
     def fail(self, request, completion):
-        return Entry(**request.origin(), error_code="invalid_answer", error=MARKER, prompt_tokens=1)
+        return Answer(**request.origin(), error_code="invalid_answer", error=MARKER, prompt_tokens=1)
 
-    monkeypatch.setattr(Worker, "_entry", fail)
+    monkeypatch.setattr(Worker, "_answer", fail)
     monkeypatch.setattr("prefixflow.pipeline.run.early_stop._PATIENCE", 1)
     job = Job(model=tiny_model, input=pl.DataFrame({"prompt": ["a", "b"], "sensitive": True}), max_tokens=1)
     with pytest.raises(RunError, match=r"invalid_answer \(the rows are sensitive\)"):

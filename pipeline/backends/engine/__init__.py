@@ -1,1 +1,1 @@
-"""Engines at work: in this process or as Ray actors, and which of them gets which shard."""
+"""The engine as a back end: in this process, in a child or on Ray."""

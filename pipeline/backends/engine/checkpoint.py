@@ -1,18 +1,23 @@
-"""What is known of the model before its weights load."""
+"""What a model's files say, before its weights load."""
 
+import datetime
 import json
 import os
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from prefixflow.engine.errors import EngineError
+from prefixflow.pipeline.caches.database import cache_folder
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.models.folder import ModelFolder
 from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.models.folder import ModelFolder
+from prefixflow.pipeline.models.model import Model
+from prefixflow.pipeline.prompts.chat import ModelChat
 from prefixflow.pipeline.prompts.end_tokens import missing_end_tokens
+from prefixflow.pipeline.templates.paths import with_date
 from prefixflow.pipeline.validation import user_path
 
 if TYPE_CHECKING:
@@ -25,62 +30,28 @@ _GPU_FLOPS, _CORE_FLOPS = 1e14, 3e10
 
 
 @dataclass(frozen=True)
-class ModelInfo:
-    name: str
-    """A hub name, or the absolute path of a folder."""
+class Checkpoint:
+    model: Model
     commit: str | None
     """The hub commit. Weights load from it, even if the branch has moved since."""
-    version: str
-    """Changes whenever the model does: the commit, or a hash of the folder's contents."""
     adapter: "Adapter | None"
-    adapter_version: str | None
-    folders: tuple[ModelFolder, ...]
-    """Those of the two that are not from the hub, and so can be overwritten."""
     options: dict[str, Any] = field(repr=False)
     """The job's `model_options`, which may hold a token."""
-    device: str
-    dtype: str
-    window: int | None
-    kv_bytes_per_token: int
-    tokens_per_second: float
-    """A rough guess, good for sizing shards and nothing else."""
     tokenizer: "PreTrainedTokenizerFast"
     end_tokens: frozenset[int]
     """Each ends an answer or a label."""
-    added_end_tokens: frozenset[int]
-    """Those of them that the model's own settings lack. Answers depend on them; KV does not."""
-
-    def known_as(self, versions: Mapping[str, str]) -> Self:
-        """With other names for the versions of its folders."""
-        adapter = self.adapter_version and versions.get(self.adapter_version, self.adapter_version)
-        return replace(self, version=versions.get(self.version, self.version), adapter_version=adapter)
-
-    @property
-    def stored_options(self) -> dict[str, Any]:
-        """Without the token, which changes no answer, and in one order."""
-        public = {key: value for key, value in self.options.items() if key != "token"}
-        return dict(json.loads(json.dumps(public, sort_keys=True, default=str)))
 
     @classmethod
-    def inspect(
-        cls,
-        name: str,
-        revision: str | None,
-        folder: Path,
-        options: Options,
-        adapter: str | None,
-        model_options: dict[str, Any],
-        template_options: dict[str, Any],
-        cache: Path,
+    def read(
+        cls, name: str, folder: Path, job: Job, options: Options, date: datetime.date, today: datetime.date | None
     ) -> Self:
-        """`folder` is what a path in `name` is relative to. Raises `JobError`."""
-        name = name_or_folder(name, folder, "model")
+        """`folder` is what a path in `name` is relative to, and `today` is `ModelChat`'s. Raises `JobError`."""
+        revision = job.revision if options.model in (None, job.model) else None
+        adapter = job.adapter and _name_or_folder(with_date(job.adapter, date), job.folder, "adapter")
+        name, cache = _name_or_folder(name, folder, "model"), cache_folder(options.cache_dir)
         # Before anything else is read of them, so that a worker notices any change from here on.
-        has_code = bool(model_options.get("trust_remote_code"))
-        own, tuned = (
-            ModelFolder.find(name, "model", has_code, cache),
-            ModelFolder.find(adapter, "adapter", False, cache),
-        )
+        own = ModelFolder.find(name, "model", bool(job.model_options.get("trust_remote_code")), cache)
+        tuned = ModelFolder.find(adapter, "adapter", False, cache)
 
         # Imported here, so that a job with any other mistake is refused without waiting seconds for torch.
         import torch
@@ -98,7 +69,7 @@ class ModelInfo:
             place = torch.device("cuda") if is_remote else choose_device(options.device)
             if not is_remote:
                 check_attention(options.attention, place)
-            loading = ModelOptions(model_options)
+            loading = ModelOptions(job.model_options)
             config = load_config(name, revision, loading)
             precision = choose_dtype(options.dtype or ("bfloat16" if is_remote else None), place, config)
             tuning = Adapter.find(adapter, loading.token) if adapter else None
@@ -118,30 +89,32 @@ class ModelInfo:
         named = _named_end_tokens(name, commit, config, loading.token)
         if tokenizer.eos_token_id is not None and (tuning or not named):  # An adapter may have learnt another.
             named.add(tokenizer.eos_token_id)
-        missing = missing_end_tokens(named, tokenizer, template_options)
+        missing = missing_end_tokens(named, tokenizer, job.chat_template_options)
         added = frozenset(token for token in missing if tuning or token < getattr(text, "vocab_size", token + 1))
         flops_per_token = 24 * getattr(text, "num_hidden_layers", 32) * getattr(text, "hidden_size", 4096) ** 2
         flops = _GPU_FLOPS if place.type == "cuda" else _CORE_FLOPS * max(1, (os.cpu_count() or 1) // options.workers)
-        return cls(
+        public = {key: value for key, value in job.model_options.items() if key != "token"}
+        model = Model(
             name=name,
-            commit=commit,
             version=own.version if own else str(commit),
-            adapter=tuning,
-            adapter_version=tuned.version if tuned else tuning.commit if tuning else None,
-            folders=tuple(filter(None, (own, tuned))),
-            options=model_options,
+            chat=ModelChat(tokenizer, job.chat_template_options, options.raw, today, date),
+            window=context_window(config),
+            tokens_per_second=flops / flops_per_token,
+            workers=options.workers,
+            holds_kv=options.cache != "off",
+            kv_bytes_per_token=kv_elements_per_token(config) * precision.itemsize,
             device=str(place),
             dtype=str(precision).removeprefix("torch."),
-            window=context_window(config),
-            kv_bytes_per_token=kv_elements_per_token(config) * precision.itemsize,
-            tokens_per_second=flops / flops_per_token,
-            tokenizer=tokenizer,
-            end_tokens=added | named,
+            adapter=tuning.name if tuning else None,
+            adapter_version=tuned.version if tuned else tuning.commit if tuning else None,
+            options=json.loads(json.dumps(public, sort_keys=True, default=str)),
             added_end_tokens=added,
+            folders=tuple(filter(None, (own, tuned))),
         )
+        return cls(model, commit, tuning, job.model_options, tokenizer, added | named)
 
 
-def name_or_folder(name: str, folder: Path, key: str) -> str:
+def _name_or_folder(name: str, folder: Path, key: str) -> str:
     """The absolute path if `name` is a folder, seen from `folder`. Otherwise it is a hub name."""
     path = folder / user_path(name)
     if path.is_dir():

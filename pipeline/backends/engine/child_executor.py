@@ -6,12 +6,12 @@ from itertools import chain
 from typing import NamedTuple, NoReturn, Self
 
 from prefixflow.engine.child import Channel, Child, ChildDied
-from prefixflow.pipeline.errors import JobError, RunError
 from prefixflow.pipeline.backends.engine.executor import Death
 from prefixflow.pipeline.backends.engine.worker import Call, Report, Worker, WorkerSettings
+from prefixflow.pipeline.errors import JobError, RunError
 
 
-class ChildCrew:
+class ChildExecutor:
     size = depth = 1
     reserve_seconds = 10.0
 

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 
@@ -20,23 +20,14 @@ from prefixflow.pipeline.answers.decoding import LONGEST_ANSWER, Decoding, load_
 from prefixflow.pipeline.answers.grammar import Grammars
 from prefixflow.pipeline.answers.schema import Schema
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.templates.template import to_json
 from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
+from prefixflow.pipeline.records import Answer, Logprobs
+from prefixflow.pipeline.templates.template import to_json
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 _SPACING = re.compile(rf"({_JSON_STRING.pattern})|([,:])|\s+")
 _LEAST_LOGPROB = -9999.0
 """JSON has no minus infinity."""
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    text: str | None = None
-    probability: float | None = None
-    scores: str | None = None
-    """A JSON object of each label's share, best first, or a JSON list of each token's ranking."""
-    error: RequestError | None = None
-    reasoning: str | None = None
 
 
 class Decoders:
@@ -61,14 +52,15 @@ class Decoders:
             find_closing=partial(self._find_closing, thought.mark),
         )
 
-    def outcome(self, stored: str, completion: Completion, must_end: bool = False) -> Outcome:
-        if completion.error:
-            return Outcome(error=completion.error)
-        if not (thought := load_decoding(stored).thought):
-            return self._answer_outcome(stored, completion, must_end)
-        # A mark that is a control token is not decoded.
-        reasoning = self._text(completion.thought).rstrip().removesuffix(thought.mark).strip()
-        return replace(self._answer_outcome(self._without_thought(stored), completion, must_end), reasoning=reasoning)
+    def read(self, stored: str, completion: Completion, answer: Answer, must_end: bool = False) -> Answer:
+        """Fills in what the model wrote, or the error."""
+        if not completion.error and (thought := load_decoding(stored).thought):
+            # A mark that is a control token is not decoded.
+            answer.reasoning = self._text(completion.thought).rstrip().removesuffix(thought.mark).strip()
+            stored = self._without_thought(stored)
+        if error := completion.error or self._read_text(stored, completion, answer, must_end):
+            answer.error_code, answer.error = error.code, answer.blame(f"row {answer.row}", error)
+        return answer
 
     def _answer_decoder(self, stored: str, max_tokens: int, seed: int) -> Decoder:
         decoder = self._decoder(stored)
@@ -76,37 +68,42 @@ class Decoders:
             return replace(decoder, sampling=replace(decoder.sampling, max_tokens=max_tokens, seed=seed))
         return decoder
 
-    def _answer_outcome(self, stored: str, completion: Completion, must_end: bool) -> Outcome:
+    def _read_text(self, stored: str, completion: Completion, answer: Answer, must_end: bool) -> RequestError | None:
         decoding = load_decoding(stored)
-        if decoding.labels:
-            return _label_outcome(decoding.labels, completion.label_logprobs, decoding.scores)
+        if labels := decoding.labels:
+            winner, best = next(iter(completion.label_logprobs.items()))
+            answer.text, answer.probability = labels[winner], math.exp(best)
+            if decoding.scores:
+                weights = {labels[label]: math.exp(own - best) for label, own in completion.label_logprobs.items()}
+                total = sum(weights.values())
+                answer.scores = [(label, weight / total) for label, weight in weights.items()]
+            return None
         spell = self._continuation if decoding.continues else self._text
         text = whole = spell(completion.tokens)
         if decoding.json_schema is None:
             text = text[: min((text.find(stop) for stop in decoding.stop or () if stop in text), default=None)]
-        rankings = None if decoding.logprobs is None else self._rankings(completion, spell, text, text != whole)
+        answer.text = text
         if completion.finish_reason == "length" and (must_end or decoding.json_schema is not None):
-            return Outcome(text, error=_cut_off(decoding, len(completion.tokens)))
-        if decoding.json_schema is None:
-            return Outcome(text, scores=rankings)
+            return _cut_off(decoding, len(completion.tokens))
         if decoding.is_label_list:
-            return Outcome(to_json([json.loads(label) for label in dict.fromkeys(_JSON_STRING.findall(text))]))
-        fault = self._schema(stored).fault(text)
-        error = RequestError("invalid_answer", f"the answer {fault}") if fault else None
-        # Log-probabilities belong to the tokens as they were written.
-        return Outcome(text if rankings else _respaced(text), scores=rankings, error=error)
+            answer.text = to_json([json.loads(label) for label in dict.fromkeys(_JSON_STRING.findall(text))])
+            return None
+        if decoding.logprobs is not None:  # They belong to the tokens as they were written.
+            answer.logprobs = self._logprobs(completion, spell, text, text != whole)
+        elif decoding.json_schema is not None:
+            answer.text = _respaced(text)
+        fault = decoding.json_schema is not None and self._schema(stored).fault(text)
+        return RequestError("invalid_answer", f"the answer {fault}") if fault else None
 
-    def _rankings(self, completion: Completion, spell: Callable[[Sequence[int]], str], text: str, is_cut: bool) -> str:
-        """For each token that made `text`, pairs of bytes in hexadecimal and a log-probability."""
+    def _logprobs(self, completion: Completion, spell: Callable[[list[int]], str], text: str, is_cut: bool) -> Logprobs:
+        """For each token that made `text`."""
         tokens = [token for token in completion.tokens if token not in self._end_tokens]
         while is_cut and tokens and spell(tokens[:-1]).startswith(text):  # It only began a stop string.
             tokens.pop()
-        return to_json(
-            [
-                [(self._grammars.spelling(token).hex(), max(logprob, _LEAST_LOGPROB)) for token, logprob in ranking]
-                for ranking in completion.rankings[: len(tokens)]
-            ]
-        )
+        return [
+            [(self._grammars.spelling(token), max(logprob, _LEAST_LOGPROB)) for token, logprob in ranking]
+            for ranking in completion.rankings[: len(tokens)]
+        ]
 
     @cached_property
     def _grammars(self) -> Grammars:
@@ -171,12 +168,3 @@ def _respaced(text: str) -> str:
 def _sampling(decoding: Decoding) -> Sampling:
     given = {name: value for name, value in decoding.given().items() if name != "stop"}
     return Sampling(**given, logprobs=decoding.logprobs)
-
-
-def _label_outcome(labels: Sequence[str], logprobs: dict[int, float], scores: bool) -> Outcome:
-    winner, best = next(iter(logprobs.items()))
-    if not scores:
-        return Outcome(labels[winner], math.exp(best))
-    weights = {labels[label]: math.exp(logprob - best) for label, logprob in logprobs.items()}
-    total = sum(weights.values())
-    return Outcome(labels[winner], math.exp(best), to_json({label: w / total for label, w in weights.items()}))

@@ -1,11 +1,11 @@
-"""The workers of a run, as the dispatcher sees them."""
+"""Where workers run: the interface, and this process."""
 
 import gc
 from collections import deque
 from typing import NamedTuple, Protocol
 
-from prefixflow.pipeline.errors import JobError, RunError
 from prefixflow.pipeline.backends.engine.worker import Call, Report, Worker, WorkerSettings
+from prefixflow.pipeline.errors import JobError, RunError
 
 
 class Death(NamedTuple):
@@ -14,7 +14,7 @@ class Death(NamedTuple):
     cause: str
 
 
-class Crew(Protocol):
+class Executor(Protocol):
     """Each `start` and each `send` is answered by a report, in order, unless the worker dies first."""
 
     size: int
@@ -31,7 +31,7 @@ class Crew(Protocol):
         """Wait for the next news. Raises a worker's own `JobError` or `RunError`."""
 
 
-class OwnCrew:
+class LocalExecutor:
     """One worker, in this process. It works while it is waited for, and an exception is its death."""
 
     size = depth = 1

@@ -13,10 +13,10 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from prefixflow.pipeline.errors import JobError, RunError
 from prefixflow.pipeline.backends.engine.cluster import connected, share_of
 from prefixflow.pipeline.backends.engine.executor import Death
 from prefixflow.pipeline.backends.engine.worker import Call, Report, Worker, WorkerSettings
+from prefixflow.pipeline.errors import JobError, RunError
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def _interruptible() -> Iterator[None]:
         raise error.__cause__ or error from None
 
 
-class RayCrew:
+class RayExecutor:
     depth = 2
     reserve_seconds = 0.0
 
@@ -118,13 +118,13 @@ class RayCrew:
 
 
 @contextmanager
-def ray_crew(settings: WorkerSettings, size: int, address: str | None) -> Iterator[RayCrew]:
+def ray_executor(settings: WorkerSettings, size: int, address: str | None) -> Iterator[RayExecutor]:
     with connected(address) as environment:
-        crew = RayCrew(settings, size, environment)
+        executor = RayExecutor(settings, size, environment)
         try:
-            yield crew
+            yield executor
         finally:
-            crew.close()
+            executor.close()
 
 
 def _last_words(error: RayError) -> str:

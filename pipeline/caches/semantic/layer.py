@@ -1,77 +1,75 @@
 """The semantic cache as a run's planning sees it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 
-from prefixflow.pipeline.caches.database import Database
 from prefixflow.pipeline.caches.results import ResultStore, StoredAnswer
 from prefixflow.pipeline.caches.semantic.embedder import Cells, Embedder, Vectors
 from prefixflow.pipeline.caches.semantic.index import VectorIndex
 from prefixflow.pipeline.caches.semantic.matcher import Matcher, Neighbor, Query, candidate
-from prefixflow.pipeline.caches.semantic.own_model import choose_verifier
 from prefixflow.pipeline.caches.semantic.store import NeighborStore
-from prefixflow.pipeline.caches.semantic.subjects import Subject, subjects_of
+from prefixflow.pipeline.caches.semantic.subjects import Subject, Subjects
+from prefixflow.pipeline.caches.semantic.verifiers import Verifier
 from prefixflow.pipeline.job.semantic import SemanticSettings
-from prefixflow.pipeline.backends.engine.checkpoint import ModelInfo
 from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.planner import Source
-from prefixflow.pipeline.records import WAITING, Entry, Planned
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.records import Answer, Request
 
 Embedded = tuple[Subject, Vectors]
 
 
 class SemanticLayer:
     def __init__(
-        self, workload: Workload, model: ModelInfo, settings: SemanticSettings, database: Database, results: ResultStore
+        self,
+        settings: SemanticSettings,
+        subjects: Subjects,
+        verifier: Verifier,
+        store: NeighborStore,
+        results: ResultStore,
     ) -> None:
-        self._workload, self._model, self._settings, self._results = workload, model, settings, results
-        self._store = NeighborStore(database, workload.cache_settings, workload.model.name)
+        self._settings, self._subjects, self._verifier = settings, subjects, verifier
+        self._store, self._results = store, results
 
     def source(self, round_index: int) -> Source:
         """In the first round, a request waits for a row like it that is about to be answered."""
         return partial(self._settle, {}, _Leaders(self._settings) if round_index == 0 else None)
 
-    def enrol(self, requests: Sequence[Planned], drafts: Mapping[int, Draft]) -> None:
+    def enrol(self, requests: Sequence[Request], drafts: Mapping[int, Draft]) -> None:
         """These have exact answers, which may be from before the job had a semantic cache."""
-        self._add(self._embed(self._store.missing(self._subjects(requests, drafts))))
+        self._add(self._embed(self._store.missing(list(self._subjects.among(requests, drafts)))))
 
     def finish(self) -> None:
         self._store.drop_unanswered()
 
     @cached_property
     def _matcher(self) -> Matcher:
-        return Matcher(Embedder(self._settings.embedder), choose_verifier(self._workload, self._settings.verifier))
+        return Matcher(Embedder(self._settings.embedder), self._verifier)
 
     def _settle(
         self,
         indexes: dict[str, VectorIndex],
         leaders: "_Leaders | None",
-        requests: list[Planned],
+        requests: list[Request],
         drafts: Mapping[int, Draft],
-    ) -> list[Entry]:
-        embedded = self._embed(self._subjects(requests, drafts))
+    ) -> list[Answer]:
+        embedded = self._embed(list(self._subjects.among(requests, drafts)))
         if not embedded:
             return []
-        queries, answers = self._look_up(embedded, indexes)
+        queries, stored = self._look_up(embedded, indexes)
         matches = self._matcher.matches(queries, self._settings)
-        entries, misses = [], []
+        answers, misses = [], []
         for (subject, vector), match in zip(embedded, matches, strict=True):
             request = subject.request
             if match:
-                self._results.use(answer := answers[request.order, match.number])
-                entries.append(answer.entry_for(request, "semantic", match.similarity))
+                self._results.use(answer := stored[request.order, match.number])
+                answers.append(answer.answer_for(request, "semantic", match.similarity))
             elif leaders and leaders.should_wait(subject, vector):
-                entries.append(replace(Entry(**request.origin()), stage=WAITING))
+                answers.append(Answer(**request.origin(), is_waiting=True))
             else:
                 misses.append((subject, vector))
         self._store.use([match.number for match in matches if match])
         self._add(misses)
-        return entries
-
-    def _subjects(self, requests: Sequence[Planned], drafts: Mapping[int, Draft]) -> list[Subject]:
-        return list(subjects_of(self._workload, self._model, self._settings.embedder, requests, drafts))
+        return answers
 
     def _embed(self, subjects: Sequence[Subject]) -> list[Embedded]:
         readable = [subject for subject in subjects if self._matcher.embedder.fits(subject.cells)]
@@ -112,7 +110,7 @@ class _Leaders:
         self._settings = settings
         self._indexes: dict[str, VectorIndex] = {}
         self._cells: list[Cells] = []
-        self._keys: set[bytes] = set()
+        self._keys: set[bytes | None] = set()
 
     def should_wait(self, subject: Subject, vector: Vectors) -> bool:
         """One that should not becomes a leader itself. A leader's duplicates are answered with it anyway."""

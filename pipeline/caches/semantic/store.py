@@ -31,7 +31,7 @@ class StoredRow(NamedTuple):
 class NeighborStore:
     def __init__(self, database: Database, settings: CacheSettings, model: str) -> None:
         self._database, self._settings, self._model = database, settings, model
-        self._added: list[tuple[bytes, str]] = []
+        self._added: list[tuple[bytes | None, str]] = []
 
     def add(self, subjects: Sequence[Subject], vectors: Sequence[Vectors]) -> None:
         now, rows = time.time(), []

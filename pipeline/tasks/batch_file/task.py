@@ -8,18 +8,19 @@ from functools import partial
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import JobError, RowError
-from prefixflow.pipeline.tasks.fitting.conversations import fit_conversation
-from prefixflow.pipeline.tasks.fitting.window import Window
+from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.sampling import hashed_seed
 from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.tasks.batch_file.lines import BODY_FIELDS, BatchRequest, body_of, read_request
-from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.prompts.chat import ChatFormat
 from prefixflow.pipeline.tables.rows import Row, read_rows
 from prefixflow.pipeline.tables.table import Table
+from prefixflow.pipeline.tasks.batch_file.lines import BODY_FIELDS, BatchRequest, body_of, read_request
+from prefixflow.pipeline.tasks.fitting.conversations import fit_conversation
+from prefixflow.pipeline.tasks.fitting.window import Window
 from prefixflow.pipeline.tasks.outputs import TextOutput
-from prefixflow.pipeline.tasks.task import ROW_TEXT, Ask, Program, StandaloneTask, ask_for, text_before_row
+from prefixflow.pipeline.tasks.prompt import ROW_TEXT, Program, Prompt, prompt_for, text_before_row
+from prefixflow.pipeline.tasks.task import StandaloneTask
 
 ID = "custom_id"
 _COLUMNS = (ID, "method", "url", "body")
@@ -64,13 +65,13 @@ class BatchFileTask(StandaloneTask):
 
     def program(self, row: Row, window: Window) -> Program:
         request = self.request(row)
-        asks = [Ask(text, request.decoding, item=item, is_raw=True) for item, text in enumerate(request.prompts)]
-        if not asks:
-            ask_with = partial(ask_for, tools=request.tools, decoding=request.decoding, chat=window.chat)
+        prompts = [Prompt(text, request.decoding, item=item, is_raw=True) for item, text in enumerate(request.prompts)]
+        if not prompts:
+            prompt_with = partial(prompt_for, tools=request.tools, decoding=request.decoding, chat=window.chat)
             policy = self._long_conversations
-            fitted = yield from fit_conversation(request.messages, ask_with, policy, window, keep_last=True)
-            asks = [fitted.mark(ask_with(fitted.messages))]
-        yield partial(_choices, asks, request.choices, row.cells[ID])
+            fitted = yield from fit_conversation(request.messages, prompt_with, policy, window, keep_last=True)
+            prompts = [fitted.mark(prompt_with(fitted.messages))]
+        yield partial(_choices, prompts, request.choices, row.cells[ID])
 
     def opening(self, chat: ChatFormat) -> str:
         return text_before_row([{"role": "user", "content": ROW_TEXT}], (), chat)
@@ -79,18 +80,20 @@ class BatchFileTask(StandaloneTask):
         return self.request(row).decoding
 
 
-def _choices(asks: list[Ask], count: int, custom_id: object) -> Iterator[Ask]:
+def _choices(prompts: list[Prompt], count: int, custom_id: object) -> Iterator[Prompt]:
     """A choice draws with its seed XOR its number, so seeds that are close would share samples unless spread out."""
     repeats = Counter[str]()
-    for ask in asks:
-        if ask.decoding.seed is None and repeats[ask.text]:  # The line's own seed would give the same sample again.
-            ask = _reseeded(ask, custom_id, repeats[ask.text])
-        repeats[ask.text] += 1
-        yield ask
+    for prompt in prompts:
+        if (
+            prompt.decoding.seed is None and repeats[prompt.text]
+        ):  # The line's own seed would give the same sample again.
+            prompt = _reseeded(prompt, custom_id, repeats[prompt.text])
+        repeats[prompt.text] += 1
+        yield prompt
         if count > 1:
-            later = ask if ask.decoding.seed is None else _reseeded(ask, ask.decoding.seed)
+            later = prompt if prompt.decoding.seed is None else _reseeded(prompt, prompt.decoding.seed)
             yield from (replace(later, choice=choice) for choice in range(1, count))
 
 
-def _reseeded(ask: Ask, *source: object) -> Ask:
-    return replace(ask, decoding=ask.decoding.model_copy(update={"seed": hashed_seed(source)}))
+def _reseeded(prompt: Prompt, *source: object) -> Prompt:
+    return replace(prompt, decoding=prompt.decoding.model_copy(update={"seed": hashed_seed(source)}))

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import RowError
-from prefixflow.pipeline.tasks.fitting.notes import clipped, finished, joined, reduce_notes
-from prefixflow.pipeline.tasks.fitting.window import JOIN_TOKENS, Window
 from prefixflow.pipeline.prompts.layout import paragraphs
 from prefixflow.pipeline.prompts.messages import Message, calls_as_text
-from prefixflow.pipeline.records import Entry
-from prefixflow.pipeline.tasks.task import Ask, Asks, ask_for
+from prefixflow.pipeline.records import Answer
+from prefixflow.pipeline.tasks.fitting.notes import clipped, finished, joined, reduce_notes
+from prefixflow.pipeline.tasks.fitting.window import JOIN_TOKENS, Window
+from prefixflow.pipeline.tasks.prompt import Prompt, Prompts, prompt_for
 
 _SUMMARY_TOKENS = 256
 _HEADING = "Summary of the earlier conversation:\n"
@@ -24,31 +24,31 @@ class Fitted(NamedTuple):
     dropped_tokens: int = 0
     policy: str = ""
 
-    def mark(self, answer: Ask) -> Ask:
-        return answer.fitted(self.policy, self.dropped_tokens) if self.dropped_tokens else answer
+    def mark(self, final: Prompt) -> Prompt:
+        return final.fitted(self.policy, self.dropped_tokens) if self.dropped_tokens else final
 
-    def mark_note(self, note: Ask) -> Ask:
+    def mark_note(self, note: Prompt) -> Prompt:
         """The dropped tokens are counted once, with the answer."""
         return note.fitted(self.policy) if self.dropped_tokens else note
 
 
 def fit_conversation(
     messages: Sequence[Message],
-    ask_with: Callable[[Sequence[Message]], Ask],
+    prompt_with: Callable[[Sequence[Message]], Prompt],
     policy: str,
     window: Window,
     *,
     keep_last: bool,
     reserved: int = 0,
-) -> Generator[Asks, list[Entry], Fitted]:
-    """Messages with which `ask_with` leaves `reserved` tokens free.
+) -> Generator[Prompts, list[Answer], Fitted]:
+    """Messages with which `prompt_with` leaves `reserved` tokens free.
 
     A turn runs from one user message to the next, so a tool call always stays with its result. With `keep_last`, the
     newest turn is the question itself.
     """
     if policy == "error":
         return Fitted(messages)
-    whole = ask_with(messages)
+    whole = prompt_with(messages)
     if (not reserved and window.surely_fits(whole)) or window.left(whole) >= reserved:
         return Fitted(messages)
     system = list(messages[:1]) if messages and messages[0]["role"] == "system" else []
@@ -61,16 +61,16 @@ def fit_conversation(
     needed = reserved + (window.count(_HEADING) + summary_tokens + JOIN_TOKENS if policy == "summarize" else 0)
     opening = _with_summary(system, "") if policy == "summarize" else system
     fitting = bisect_left(
-        starts, True, key=lambda start: window.left(ask_with([*opening, *messages[start:]])) >= needed
+        starts, True, key=lambda start: window.left(prompt_with([*opening, *messages[start:]])) >= needed
     )
     if fitting == len(starts) and (keep_last or policy == "summarize") and not reserved:
-        size = window.size - window.left(ask_with([*opening, *messages[starts[-1] :]])) + needed
+        size = window.size - window.left(prompt_with([*opening, *messages[starts[-1] :]])) + needed
         raise RowError(
             "too_long", f"even with only its newest turn the request takes {size:,} of {window.size:,} tokens"
         )
     start = starts[min(fitting, len(starts) - 1)]
     older, recent = messages[len(system) : start], messages[start:]
-    dropped = window.left(ask_with([*system, *recent])) - window.left(whole)
+    dropped = window.left(prompt_with([*system, *recent])) - window.left(whole)
     if policy == "recent" or not older:
         return Fitted([*system, *recent], dropped, policy)
     summary, _ = clipped((yield from _summarize(older, summary_tokens, window)), summary_tokens, window)
@@ -81,17 +81,17 @@ def _with_summary(system: list[Message], summary: str) -> list[Message]:
     return [{"role": "system", "content": paragraphs(*(message["content"] for message in system), summary)}]
 
 
-def _summarize(messages: Sequence[Message], tokens: int, window: Window) -> Generator[Asks, list[Entry], str]:
+def _summarize(messages: Sequence[Message], tokens: int, window: Window) -> Generator[Prompts, list[Answer], str]:
     transcript = paragraphs(*(f"{m['role'].title()}: {calls_as_text(m)['content']}" for m in messages))
     decoding = Decoding(max_tokens=tokens)
 
-    def ask(text: str, instruction: str) -> Ask:
+    def prompt(text: str, instruction: str) -> Prompt:
         content = f"{window.chat.tokenizer.escape(text)}\n\n{instruction}"
-        return ask_for([{"role": "user", "content": content}], (), decoding, window.chat)
+        return prompt_for([{"role": "user", "content": content}], (), decoding, window.chat)
 
-    def first_level() -> Iterator[Ask]:
-        for span in window.chunks(transcript, window.require(window.room(ask("", _SUMMARIZE))), overlap=0):
-            yield ask(span.of(transcript), _SUMMARIZE).about("map", span).fitted("summarize")
+    def first_level() -> Iterator[Prompt]:
+        for span in window.chunks(transcript, window.require(window.room(prompt("", _SUMMARIZE))), overlap=0):
+            yield prompt(span.of(transcript), _SUMMARIZE).about("map", span).fitted("summarize")
 
     notes = list(map(finished, (yield first_level)))
-    return joined((yield from reduce_notes(notes, lambda text: ask(text, _COMBINE), lambda _: False, window)))
+    return joined((yield from reduce_notes(notes, lambda text: prompt(text, _COMBINE), lambda _: False, window)))

@@ -4,20 +4,20 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
+from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tasks.fitting.conversations import fit_conversation
 from prefixflow.pipeline.tasks.fitting.documents import DocumentFitter
 from prefixflow.pipeline.tasks.fitting.window import JOIN_TOKENS
-from prefixflow.pipeline.records import Entry
-from prefixflow.pipeline.tasks.task import Asks
+from prefixflow.pipeline.tasks.prompt import Prompts
 
 
-def fit_earlier_turns(fitter: DocumentFitter, policy: str) -> Generator[Asks, list[Entry], DocumentFitter]:
+def fit_earlier_turns(fitter: DocumentFitter, policy: str) -> Generator[Prompts, list[Answer], DocumentFitter]:
     """The fitter, with only the turns that fit. `policy` is the job's `long_conversations`."""
     parts = fitter.parts
     without: dict[str, Any] = dict.fromkeys(_cuttable(fitter), "")
     fitted = yield from fit_conversation(
         parts.earlier,
-        lambda turns: fitter.answer(replace(parts, earlier=turns, **without)),
+        lambda turns: fitter.final(replace(parts, earlier=turns, **without)),
         policy,
         fitter.window,
         keep_last=False,
@@ -26,7 +26,7 @@ def fit_earlier_turns(fitter: DocumentFitter, policy: str) -> Generator[Asks, li
     return replace(
         fitter,
         parts=replace(parts, earlier=fitted.messages),
-        answer=lambda parts: fitted.mark(fitter.answer(parts)),
+        final=lambda parts: fitted.mark(fitter.final(parts)),
         note=lambda decoding, parts: fitted.mark_note(fitter.note(decoding, parts)),
     )
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.tasks.fitting.chunks import Span, head_end, tail_start
 from prefixflow.pipeline.tasks.fitting.window import Window
-from prefixflow.pipeline.job.fitting import FittingSettings
 
 GAP = "\n\n[...]\n\n"
 """Stands where text was left out."""

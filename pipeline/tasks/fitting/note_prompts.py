@@ -6,10 +6,10 @@ from functools import lru_cache
 from typing import Any
 
 from prefixflow.pipeline.answers.decoding import Decoding
-from prefixflow.pipeline.tasks.fitting.numbers import without_separators
-from prefixflow.pipeline.tasks.fitting.questions import Question, fields_of, question_of, wants_number
 from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.prompts.layout import Parts, paragraphs
+from prefixflow.pipeline.tasks.fitting.numbers import without_separators
+from prefixflow.pipeline.tasks.fitting.questions import Question, fields_of, question_of, wants_number
 from prefixflow.pipeline.templates.template import Template, to_json
 
 # The fixed words come before the task's prompt, so that all questions about a chunk share them.

@@ -5,20 +5,20 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tasks.fitting.chunks import Span, head_end, sentences
 from prefixflow.pipeline.tasks.fitting.window import Window
-from prefixflow.pipeline.records import Entry
-from prefixflow.pipeline.tasks.task import Ask, Asks
+from prefixflow.pipeline.tasks.prompt import Prompt, Prompts
 
 SEPARATOR = "\n\n"
 _LAST_WORD = re.compile(r"\s+\S{1,24}$|\d[\d.,]*$")
 
 
-def joined(notes: Sequence[Entry]) -> str:
+def joined(notes: Sequence[Answer]) -> str:
     return SEPARATOR.join(filter(None, ((note.text or "").strip() for note in notes)))
 
 
-def finished(note: Entry) -> Entry:
+def finished(note: Answer) -> Answer:
     """A note that reached its limit, without its last sentence or else its last word, which may be half a value."""
     if note.finish_reason != "length" or not (text := note.text) or re.search(r"\D[.!?]$", text):
         return note
@@ -26,13 +26,13 @@ def finished(note: Entry) -> Entry:
     return replace(note, text=whole if 2 * len(whole) >= len(text) else _LAST_WORD.sub("", text))
 
 
-def span_of(entry: Entry) -> Span:
-    return Span(entry.chunk_start or 0, entry.chunk_end or 0)
+def span_of(answer: Answer) -> Span:
+    return Span(answer.chunk_start or 0, answer.chunk_end or 0)
 
 
 def reduce_notes(
-    notes: list[Entry], combine: Callable[[str], Ask], is_done: Callable[[list[Entry]], bool], window: Window
-) -> Generator[Asks, list[Entry], list[Entry]]:
+    notes: list[Answer], combine: Callable[[str], Prompt], is_done: Callable[[list[Answer]], bool], window: Window
+) -> Generator[Prompts, list[Answer], list[Answer]]:
     """`combine` makes the request that turns some notes into one. Each level has fewer notes than the last."""
     while len(notes) > 1 and not is_done(notes):
         notes = list(map(finished, (yield partial(_level, notes, combine, window))))
@@ -47,12 +47,12 @@ def clipped(text: str, room: int, window: Window) -> tuple[str, int]:
     return head, tokens - window.count(head)
 
 
-def _level(notes: list[Entry], combine: Callable[[str], Ask], window: Window) -> Iterator[Ask]:
+def _level(notes: list[Answer], combine: Callable[[str], Prompt], window: Window) -> Iterator[Prompt]:
     separator = window.count(SEPARATOR) + 2
     room = window.require(window.room(combine("")))
     longest = (room - separator) // 2  # Any two notes fit together, so the level is smaller than the last.
 
-    groups: list[list[Entry]] = []
+    groups: list[list[Answer]] = []
     left = 0
     for note in notes:
         text, lost = clipped((note.text or "").strip(), longest, window)

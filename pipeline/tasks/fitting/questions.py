@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.answers.schema import JsonSchema, subschemas, types_of
+from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.tasks.fitting.chunks import Span, sentences
 from prefixflow.pipeline.tasks.fitting.support import subject_of
-from prefixflow.pipeline.job.fitting import FittingSettings
 
 _OVERVIEW = re.compile(r"\b(summar(y|ies|i[sz]\w+)|synopsis|overview|gist|tl;?dr)\b", re.IGNORECASE)
 _ASKS_FOR_FACT = re.compile(

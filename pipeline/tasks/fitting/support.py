@@ -47,7 +47,7 @@ def bears_out(source: str, statement: str, given: str = "") -> bool:
     return has_words and all(values & known for values in numerals(statement))
 
 
-def holds_answer(passage: str, answer: str, decoding: Decoding, given: str) -> bool:
+def supports_answer(passage: str, answer: str, decoding: Decoding, given: str) -> bool:
     """Whether the passage has the answer's values. One that was picked from a list need not be spelled there."""
     if decoding.labels:
         return True

@@ -10,10 +10,10 @@ from cachetools import LRUCache
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.answers.thoughts import ThoughtFitter
 from prefixflow.pipeline.errors import RowError
+from prefixflow.pipeline.prompts.chat import ChatFormat
 from prefixflow.pipeline.tasks.fitting.chunks import Span, split
 from prefixflow.pipeline.tasks.fitting.rankers import Scorer, index_chunks
-from prefixflow.pipeline.prompts.chat import ChatFormat
-from prefixflow.pipeline.tasks.task import Ask
+from prefixflow.pipeline.tasks.prompt import Prompt
 
 JOIN_TOKENS = 4
 """Kept free for the two ends of a text that is counted alone, which can tokenize differently inside a prompt."""
@@ -31,7 +31,7 @@ def key_of(*texts: str) -> bytes:
 
 
 class Window:
-    def __init__(self, chat: ChatFormat, size: int | None, survey: Callable[[], Iterable[Claim]]) -> None:
+    def __init__(self, chat: ChatFormat, size: int | None, survey: Callable[["Window"], Iterable[Claim]]) -> None:
         """`survey` goes through the whole input. It is called once, and only if a document may have to be cut."""
         self.chat = chat
         self.size = size or sys.maxsize
@@ -65,20 +65,20 @@ class Window:
             return thought + self._label_tokens(decoding.labels) + 1 + JOIN_TOKENS
         return thought + (decoding.max_tokens or min(decoding.typical_tokens, max(1, self.size // 4)))
 
-    def left(self, ask: Ask) -> int:
+    def left(self, prompt: Prompt) -> int:
         """The tokens that a request leaves free. Negative if it does not fit."""
-        return self._for_prompt(ask) - self._count(ask.text)
+        return self._for_prompt(prompt) - self._count(prompt.text)
 
-    def surely_fits(self, ask: Ask) -> bool:
+    def surely_fits(self, prompt: Prompt) -> bool:
         """A test without tokenizing: a token has at least one byte."""
-        return len(ask.text.encode()) + JOIN_TOKENS <= self._for_prompt(ask)
+        return len(prompt.text.encode()) + JOIN_TOKENS <= self._for_prompt(prompt)
 
-    def fits(self, ask: Ask) -> bool:
-        return self.surely_fits(ask) or self.left(ask) >= 0
+    def fits(self, prompt: Prompt) -> bool:
+        return self.surely_fits(prompt) or self.left(prompt) >= 0
 
-    def room(self, ask: Ask) -> int:
+    def room(self, prompt: Prompt) -> int:
         """The tokens that can go into a request's empty place."""
-        return self.left(ask) - JOIN_TOKENS
+        return self.left(prompt) - JOIN_TOKENS
 
     def shared_room(self, key: bytes, own: int) -> int:
         """The least room that any request has for this document, so that all of them cut it alike and share it."""
@@ -100,15 +100,15 @@ class Window:
     @cached_property
     def _rooms(self) -> dict[bytes, int]:
         rooms: dict[bytes, int] = {}
-        for key, room in self._survey():
+        for key, room in self._survey(self):
             # One huge question cuts the document its own way, and does not shrink everyone's chunks.
             if room >= max(_LEAST_ROOM, self.size // 8):
                 rooms[key] = min(room, rooms.get(key, room))
         return rooms
 
-    def _for_prompt(self, ask: Ask) -> int:
+    def _for_prompt(self, prompt: Prompt) -> int:
         start = 0 if self.chat.has_template else len(self.chat.tokenizer.start_tokens)
-        return self.size - start - self.answer_tokens(ask.decoding)
+        return self.size - start - self.answer_tokens(prompt.decoding)
 
     def _count(self, escaped: str) -> int:
         key = key_of(escaped)

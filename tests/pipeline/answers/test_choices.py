@@ -8,9 +8,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 
 from prefixflow.engine import Completion
 from prefixflow.engine.decoding.decoder import Reading
-from prefixflow.pipeline.backends.engine.decoders import Decoders
 from prefixflow.pipeline.answers.decoding import Decoding
+from prefixflow.pipeline.backends.engine.decoders import Decoders
 from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
+from prefixflow.pipeline.records import Answer
 
 END = 0
 TEXT, NUMBER, FRUIT = {"type": "string"}, {"type": "integer"}, {"enum": ["fig", "lime"]}
@@ -74,7 +75,8 @@ def answer(vocabulary):
                 ranking = [] if read.top is None else [(pick, -1.0), (liked[0], 0.0)]
                 feed = steps.send([Reading(pick, (), ranking)])
         except StopIteration as end:
-            return made.outcome(decoding.stored, Completion(0, end.value.tokens, end.value.finish_reason)).text
+            completion = Completion(0, end.value.tokens, end.value.finish_reason)
+            return made.read(decoding.stored, completion, Answer(order=0, row=0, task="t")).text
 
     return answer
 

@@ -6,11 +6,12 @@ import pytest
 from prefixflow.engine import Request
 from prefixflow.engine.decoding.decoder import AS_PROMISED, Reading
 from prefixflow.engine.request import Generation
-from prefixflow.pipeline.backends.engine.decoders import Decoders
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.answers.thoughts import ThoughtFitter
+from prefixflow.pipeline.backends.engine.decoders import Decoders
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.prompts.chat import ModelChat
+from prefixflow.pipeline.records import Answer
 from tests.tiny import ALWAYS_THINKS, build_tokenizer
 
 MARKS = {"one token": ["</think>"], "several tokens": [], "a token that runs past it": [">The"]}
@@ -31,7 +32,8 @@ def play(chat, end, decoding, picks):
     while feed:
         fed += [pick] if feed is AS_PROMISED else feed.tokens
         feed = generation.advance([Reading(pick := next(picks))])
-    return decoders.outcome(fitted.stored, generation.completion), chat.tokenizer.decode(fed, control_tokens=True)
+    answer = decoders.read(fitted.stored, generation.completion, Answer(order=0, row=0, task="t"))
+    return answer, chat.tokenizer.decode(fed, control_tokens=True)
 
 
 @pytest.mark.parametrize(("added", "special"), [*((added, False) for added in MARKS.values()), (["</think>"], True)])

@@ -4,8 +4,8 @@ import polars as pl
 import pytest
 
 from prefixflow.pipeline import plan_job, report_runs
-from tests.pipeline.tasks.fitting.texts import report
 from tests.pipeline.oracle import chat_ids, prefixes, turns
+from tests.pipeline.tasks.fitting.texts import report
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -8,11 +8,11 @@ import pytest
 
 from prefixflow.pipeline import JobError, RunError
 from prefixflow.pipeline.caches import database as databases
-from prefixflow.pipeline.commands.cache import cache_stats, clear_cache, prune_cache
 from prefixflow.pipeline.caches.database import CacheSettings, Database
 from prefixflow.pipeline.caches.results import ResultStore
 from prefixflow.pipeline.caches.upkeep import make_room
-from prefixflow.pipeline.records import Entry
+from prefixflow.pipeline.commands.cache import cache_stats, clear_cache, prune_cache
+from prefixflow.pipeline.records import Answer
 
 
 @pytest.fixture
@@ -24,7 +24,9 @@ def store(cache_dir):
 
 
 def answers(name, count, **fields):
-    return [Entry(order=n, row=n, task="t", key=f"{name}{n}".encode(), text=name * 200, **fields) for n in range(count)]
+    return [
+        Answer(order=n, row=n, task="t", key=f"{name}{n}".encode(), text=name * 200, **fields) for n in range(count)
+    ]
 
 
 def found(store, entries):

@@ -4,10 +4,11 @@ import shutil
 
 import pytest
 
-from prefixflow.pipeline import JobError, model_folder
-from prefixflow.pipeline.models.folder import ModelFolder, unchanged
+from prefixflow.pipeline import JobError
 from prefixflow.pipeline.job.options import Options
-from prefixflow.pipeline.run.steps import Run
+from prefixflow.pipeline.models import folder as model_folder
+from prefixflow.pipeline.models.folder import ModelFolder, unchanged
+from prefixflow.pipeline.run.steps import open_run
 from tests.tiny import save_model
 
 ROWS = [{"prompt": f"Number {number}?"} for number in range(6)]
@@ -68,13 +69,13 @@ def test_no_answer_is_given_or_stored_under_a_model_that_did_not_give_it(make_jo
     expected = run(job).results["output"]
     options = Options.of(output=tmp_path / "out", kv_memory="4MB", attention=attention)
 
-    with Run(job, options) as swapped_before_the_load:
+    with open_run(job, options) as swapped_before_the_load:
         overwrite(model / "model.safetensors", weights[other])
         with pytest.raises(JobError, match=r"the files of the model .* have changed"):
             swapped_before_the_load.prepare()
     overwrite(model / "model.safetensors", weights[model])
 
-    with Run(job, options) as swapped_after_it:
+    with open_run(job, options) as swapped_after_it:
         swapped_after_it.prepare()
         overwrite(model / "model.safetensors", weights[other])
         for shard in swapped_after_it.shards():

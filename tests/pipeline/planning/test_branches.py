@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from prefixflow.pipeline.planning import branches
-from tests.pipeline.prices.traffic import in_tree_order, traffic_of
 from tests.pipeline.oracle import prefixes, tree_size
+from tests.pipeline.prices.traffic import in_tree_order, traffic_of
 
 
 @pytest.fixture

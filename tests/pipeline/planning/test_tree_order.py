@@ -7,13 +7,13 @@ import pytest
 from prefixflow.pipeline.planning import front_coding, sorter
 from prefixflow.pipeline.planning.front_coding import read_requests, with_shared, write_requests
 from prefixflow.pipeline.planning.shards import cut_shards
-from prefixflow.pipeline.records import Planned
+from prefixflow.pipeline.records import Request
 from tests.pipeline.oracle import tree_size
 
 
 def planned(prompts):
     return [
-        Planned(order=i, row=i, task="a", decoding="{}", max_tokens=1, seed=-i, prompt=np.array(p, ">i4").tobytes())
+        Request(order=i, row=i, task="a", decoding="{}", max_tokens=1, seed=-i, prompt=np.array(p, ">i4").tobytes())
         for i, p in enumerate(prompts)
     ]
 
@@ -27,7 +27,7 @@ def random_prompts(count):
 @pytest.mark.parametrize("files", [0, 1, 3, 4, 29])
 def test_sorts_more_files_than_it_merges_at_once(tmp_path, monkeypatch, files):
     monkeypatch.setattr(sorter, "_FAN_IN", 3)
-    monkeypatch.setattr(sorter, "_HELD_BYTES", 8 * sorter._REQUEST_BYTES)
+    monkeypatch.setattr(sorter, "_BUFFER_BYTES", 8 * sorter._REQUEST_BYTES)
     prompts = random_prompts(files * 7)
     requests, tree = planned(prompts), sorter.TreeSorter(tmp_path)
     for start in range(0, len(requests), 7):

@@ -5,10 +5,10 @@ import pytest
 from genai_prices import Usage, calc_price
 from genai_prices.data_snapshot import get_snapshot
 
+from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.prices.bills import as_billed, bill, describe, money
 from prefixflow.pipeline.prices.catalog import load_prices
 from prefixflow.pipeline.prices.replay import replay
-from prefixflow.pipeline.errors import JobError
 from tests.pipeline.prices.traffic import traffic_of
 
 NOON = datetime.datetime(2026, 12, 1, 12, tzinfo=datetime.UTC)

@@ -4,7 +4,7 @@ import pytest
 
 from prefixflow.pipeline.planning import requests
 from prefixflow.pipeline.results.columns import TOKEN_COLUMNS
-from prefixflow.pipeline.store import entries
+from prefixflow.pipeline.store import answer_files
 from prefixflow.pipeline.tables import source
 from tests.pipeline.oracle import chat_ids, generate, nested_prompts, prefixes
 
@@ -22,7 +22,7 @@ def test_each_token_is_divided_among_the_requests_that_used_it(make_job, run, to
 def test_rows_ledger_and_summary_add_up_across_batches(make_job, run, meter, monkeypatch):
     monkeypatch.setattr(source, "BATCH_ROWS", 5)
     monkeypatch.setattr(requests, "_BATCH_REQUESTS", 7)
-    monkeypatch.setattr(entries, "_BUCKET_REQUESTS", 9)
+    monkeypatch.setattr(answer_files, "_BUCKET_REQUESTS", 9)
     table = {
         "key": list(range(100, 115)),
         "text": nested_prompts() + nested_prompts()[:3],

@@ -8,7 +8,7 @@ import pytest
 from prefixflow.engine.kv import LayerKV
 from prefixflow.pipeline import Job, JobError, plan_job, run_job
 from prefixflow.pipeline.job.options import Options
-from prefixflow.pipeline.run.steps import Run
+from prefixflow.pipeline.run.steps import open_run
 from tests.pipeline.oracle import chat_ids, generate, nested_prompts, tree_size
 from tests.tiny import save_model
 
@@ -167,7 +167,7 @@ def test_plan_needs_no_weights(tmp_path, tokenizer):
 def test_a_run_that_is_still_referred_to_frees_its_pool(make_job, monkeypatch, tmp_path):
     layers, start = weakref.WeakSet(), LayerKV.__init__
     monkeypatch.setattr(LayerKV, "__init__", lambda self, *rest: (layers.add(self), start(self, *rest))[1])
-    with Run(make_job([{"prompt": "The river"}]), Options(output=tmp_path / "run")) as run:
+    with open_run(make_job([{"prompt": "The river"}]), Options(output=tmp_path / "run")) as run:
         run.prepare()
         assert layers
     assert not layers

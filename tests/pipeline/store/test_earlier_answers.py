@@ -3,8 +3,8 @@ import pytest
 
 from prefixflow.engine.errors import RequestError
 from prefixflow.pipeline.backends.engine.worker import Worker
-from tests.pipeline.tasks.fitting.texts import report
 from tests.pipeline.oracle import nested_prompts
+from tests.pipeline.tasks.fitting.texts import report
 
 
 def test_retry_runs_the_failed_rows_alone(make_job, run, meter, tmp_path):
@@ -32,15 +32,15 @@ def test_retry_with_nothing_failed_does_nothing(make_job, run, meter, tmp_path):
 def test_retry_of_a_long_document_redoes_its_failed_chunk_and_what_follows(make_job, run, meter, tmp_path):
     rows = [{"text": report(30, seed=seed)} for seed in range(3)]
     job = make_job(rows, document="text", long_documents="map_reduce", note_tokens=8, tasks={"gist": "Gist?"})
-    expected, entry_of, meter.tokens = run(job), Worker._entry, 0
+    expected, answer_of, meter.tokens = run(job), Worker._answer, 0
 
     def spoiled(self, request, completion):
         if (request.row, request.chunk_start) == (1, 0):
             completion.error = RequestError("non_finite_logits", "bad luck")
-        return entry_of(self, request, completion)
+        return answer_of(self, request, completion)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Worker, "_entry", spoiled)
+        patch.setattr(Worker, "_answer", spoiled)
         assert run(job, tmp_path / "out").results["status"].to_list() == ["ok", "error", "ok"]
     spent = meter.tokens
     result = run(job, tmp_path / "out", retry_failed=True)

@@ -5,7 +5,7 @@ import pytest
 
 from prefixflow.pipeline import JobError
 from prefixflow.pipeline.job.options import Options
-from prefixflow.pipeline.run.steps import Run
+from prefixflow.pipeline.run.steps import open_run
 from tests.pipeline.oracle import nested_prompts
 from tests.tiny import save_model
 
@@ -27,7 +27,7 @@ def folder(tmp_path):
 
 
 def stop_after(shards, job, folder):
-    with Run(job, Options.of(output=folder, shard_rows=3, cache="prefix", kv_memory="4MB")) as run:
+    with open_run(job, Options.of(output=folder, shard_rows=3, cache="prefix", kv_memory="4MB")) as run:
         for step in islice(run.shards(), shards):
             run.answer(*step)
     for path in sorted(folder.glob("work/round-0/answers-*"))[shards:]:
@@ -135,6 +135,9 @@ def test_output_never_replaces_the_input(job, make_job, folder, run):
 
 
 def test_second_live_run_is_refused(job, folder, run):
-    with Run(job, Options.of(output=folder, cache="prefix")), pytest.raises(JobError, match="another run is writing"):
+    with (
+        open_run(job, Options.of(output=folder, cache="prefix")),
+        pytest.raises(JobError, match="another run is writing"),
+    ):
         run(job, folder, overwrite=True)
     assert run(job, folder).ok

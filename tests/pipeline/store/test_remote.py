@@ -24,7 +24,7 @@ def write(place, files):
 
 
 def test_markers_leave_first_and_arrive_last_and_a_failed_upload_is_made_up(place, bucket, monkeypatch):
-    with (first := place()).held():
+    with (first := place()).opened():
         write(first, dict.fromkeys(["run.json", "summary.json", "work/0/plan.json", "work/0/old", "work/same"], "1"))
         first.publish()
     steps, upload, delete, faults = [], Url.upload, Url.delete, [OSError("connection reset")]
@@ -35,7 +35,7 @@ def test_markers_leave_first_and_arrive_last_and_a_failed_upload_is_made_up(plac
         steps.append(f"+{url.name}")
         upload(url, source)
 
-    with (second := place()).held():
+    with (second := place()).opened():
         for name in ("work/0/plan.json", "work/0/old"):
             (second.path / name).unlink()
         write(second, dict.fromkeys(["summary.json", "work/1/plan.json", "work/1/new", "work/.x.partial"], "22"))
@@ -55,11 +55,11 @@ def test_a_second_live_run_is_refused_here_and_on_another_machine(place, monkeyp
     monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
     monkeypatch.setattr(lease, "SILENT_BEATS", 1000)
     here = socket.gethostname()
-    with (first := place()).held():
+    with (first := place()).opened():
         for host in (here, "elsewhere"):
             is_second = lambda: threading.current_thread().name != "lease"  # noqa: E731
             monkeypatch.setattr(socket, "gethostname", lambda host=host, second=is_second: host if second() else here)
-            with pytest.raises(JobError, match="another run is writing to s3://"), place().held():
+            with pytest.raises(JobError, match="another run is writing to s3://"), place().opened():
                 pass
         first.publish()
 
@@ -67,9 +67,9 @@ def test_a_second_live_run_is_refused_here_and_on_another_machine(place, monkeyp
 def test_a_live_run_in_another_container_of_the_same_name_keeps_its_lease(place, monkeypatch, tmp_path):
     monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
     monkeypatch.setattr(lease, "SILENT_BEATS", 1000)
-    with (first := place()).held():
+    with (first := place()).opened():
         monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-        with pytest.raises(JobError, match="another run is writing"), place().held():
+        with pytest.raises(JobError, match="another run is writing"), place().opened():
             pass
         first.publish()
 
@@ -82,7 +82,7 @@ def test_a_dead_process_loses_its_lease_and_its_copy(place, bucket, monkeypatch,
         (tmp_path / "prefixflow-run-old").mkdir()
         (tmp_path / "prefixflow-run-old/held").touch()
     bucket.put("run/.lease-prefixflow-run-old", json.dumps({"host": socket.gethostname()}))
-    with place().held():
+    with place().opened():
         assert "run/.lease-prefixflow-run-old" not in bucket.files()
     assert not list(tmp_path.iterdir())
 
@@ -96,12 +96,12 @@ def test_folders_without_markers_are_seen_on_gcs(monkeypatch):
     store = SimpleNamespace(type_name="gcs", get_file_info=listing)
     monkeypatch.setattr(Url, "_resolve", lambda url: (store, url.location))
     assert Url.parse("gs://team/out").names() == ["2026/"]
-    with pytest.raises(JobError, match="is not a run folder"), RemotePlace(Url.parse("gs://team/out")).held():
+    with pytest.raises(JobError, match="is not a run folder"), RemotePlace(Url.parse("gs://team/out")).opened():
         pass
 
 
 def test_a_run_that_lost_its_lease_writes_nothing_more(place, bucket):
-    with (held := place()).held():
+    with (held := place()).opened():
         [key] = bucket.files()
         bucket.client.delete_object(Bucket=bucket.name, Key=key)
         write(held, {"run.json": "{}"})
@@ -114,12 +114,12 @@ def test_a_run_that_lost_its_lease_writes_nothing_more(place, bucket):
 def test_what_is_not_a_run_is_refused_untouched(place, bucket, monkeypatch, key):
     bucket.put("photos/run.json", "theirs")
     monkeypatch.delattr(Url, "download")
-    with pytest.raises(JobError, match="is not a run folder"), place(key).held():
+    with pytest.raises(JobError, match="is not a run folder"), place(key).opened():
         pass
     assert bucket.files() == {"photos/run.json": b"theirs"}
 
 
 def test_a_missing_bucket_is_named(bucket):
     missing = RemotePlace(Url.parse(bucket.url("run", "absent")))
-    with pytest.raises(JobError, match=r"cannot write to s3://absent/run: .*NO_SUCH_BUCKET"), missing.held():
+    with pytest.raises(JobError, match=r"cannot write to s3://absent/run: .*NO_SUCH_BUCKET"), missing.opened():
         pass

@@ -24,10 +24,10 @@ def stopped(job, run, monkeypatch):
     def stop(output, parts, **options):
         stored = []
 
-        def store_or_stop(self, shard, entries, efforts):
+        def store_or_stop(self, shard, entries, stats):
             if len(stored) == parts:
                 raise KeyboardInterrupt
-            store_part(self, shard, entries, efforts)
+            store_part(self, shard, entries, stats)
             stored.append(entries)
 
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -61,8 +61,8 @@ def test_answers_and_follow_ups_of_an_unfinished_shard_are_not_computed_again(jo
 
 
 def test_a_shard_that_lacks_only_follow_ups_is_finished(job, run, tmp_path):
-    def keep_as_part(self, shard, entries, efforts):
-        self.store_part(shard, [entry for entry in entries if entry.order >= 0], efforts)
+    def keep_as_part(self, shard, entries, stats):
+        self.store_part(shard, [entry for entry in entries if not entry.is_follow_up], stats)
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):

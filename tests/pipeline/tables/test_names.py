@@ -3,8 +3,8 @@ import pytest
 
 from prefixflow.pipeline import JobError, plan_job
 from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.run.checked_job import check_job
 from prefixflow.pipeline.tables.table import Table
-from prefixflow.pipeline.run.checked_job import Workload
 
 NAMES = {
     " Customer  Name\xa0": "customer_name",
@@ -30,10 +30,10 @@ def test_keys_take_any_spelling_and_results_use_the_jobs(make_job, run):
     job = make_job(rows, tasks={"a": "On {{ sent_at }}"}, **keys)
     results = run(job, cache="all").results
     assert results.select("id", "full text", "cache").rows() == [(1, "Long", "none"), (2, "Long", "duplicate")]
-    workload = Workload(job, Options())
-    assert [workload.privacy.is_sensitive(row) for row in workload.rows()] == [False, False]
-    assert workload.privacy.columns == ["org", "sensitive"]
-    assert plan_job(job, input=workload.select([1])).requests == 1
+    checked = check_job(job, Options())
+    assert [checked.privacy.is_sensitive(row) for row in checked.input.rows()] == [False, False]
+    assert checked.privacy.columns == ["org", "sensitive"]
+    assert plan_job(job, input=checked.input.select([1])).requests == 1
 
 
 def test_columns_that_would_collide_are_refused(tmp_path):

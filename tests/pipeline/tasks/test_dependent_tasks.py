@@ -6,8 +6,8 @@ import pytest
 from prefixflow.engine import Engine
 from prefixflow.pipeline import JobError, plan_job
 from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.run.checked_job import check_job
 from prefixflow.pipeline.store.rounds import Round
-from prefixflow.pipeline.run.checked_job import Workload
 from tests.pipeline.oracle import chat_ids
 from tests.tiny import SENTENCES
 
@@ -39,7 +39,7 @@ def apart(job_of, run):
 
 
 def slot_bytes(job):
-    return Workload(job, Options.of()).model.kv_bytes_per_token
+    return next(iter(check_job(job, Options.of()).backends().values())).model.kv_bytes_per_token
 
 
 @pytest.mark.parametrize(("share", "options"), [(2, {}), (0.1, {}), (0.1, {"shard_rows": 7, "cache": "all"})], ids=str)

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from prefixflow.pipeline.planning.shards import Shard
 from prefixflow.pipeline.backends.engine.assignment import Assignment
+from prefixflow.pipeline.planning.shards import Shard
 
 COMMON = 50
 

@@ -12,8 +12,7 @@ from transformers import AutoTokenizer
 from prefixflow.pipeline import JobError, plan_job, report_runs
 from prefixflow.pipeline.identity import kv_scope
 from prefixflow.pipeline.job.options import Options
-from prefixflow.pipeline.store.fingerprint import Fingerprint
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.run.checked_job import check_job, models_of
 from tests.adapters import save_adapter, unmerged
 from tests.engine.oracle import generated
 from tests.pipeline.oracle import chat_ids
@@ -40,7 +39,7 @@ def adapter(tiny_model, tmp_path):
 
 
 def test_the_recipe_answers_as_peft_does(tiny_model, adapter, tokenizer, run, meter, tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    page = (Path(__file__).parents[4] / "docs" / "models.md").read_text()
     recipe = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]
     (job := tmp_path / "job.yaml").write_text(re.sub("(?m)^model: .*", f"model: {tiny_model}", recipe))
     texts = [SENTENCES[3], SENTENCES[4] * 20]
@@ -81,10 +80,16 @@ def test_a_run_is_taken_up_again_only_with_its_own_adapter(tiny_model, adapter, 
         run(job, tmp_path / "out")
 
 
+def model_and_parts(job, **options):
+    checked = check_job(job, Options.of(**options))
+    [builder] = builders = checked.builders(models_of(checked.backends()))
+    return builder.model, checked.fingerprint(builders).parts
+
+
 def test_what_tells_models_apart(make_job):
     def identity(**options):
-        workload = Workload(make_job(ROWS, model_options=options), Options.of())
-        return kv_scope(workload.model), Fingerprint(workload).parts
+        model, parts = model_and_parts(make_job(ROWS, model_options=options))
+        return kv_scope(model), parts
 
     four, eight = (identity(quantization_config={f"load_in_{bits}bit": True}) for bits in (4, 8))
     assert all(len(set(map(str, parts))) == 3 for parts in zip(identity(), four, eight, strict=True))
@@ -92,10 +97,10 @@ def test_what_tells_models_apart(make_job):
 
 
 def test_a_job_without_these_keys_keeps_what_earlier_releases_stored(make_job):
-    workload = Workload(make_job(ROWS), Options.of(dtype="float32"))
-    scope = hashlib.sha256(f'[1, "{workload.model.version}", "float32"]'.encode()).hexdigest()[:32]
-    assert kv_scope(workload.model) == scope
-    assert not [part for part in Fingerprint(workload).parts if "adapter" in part or "model_options" in part]
+    model, parts = model_and_parts(make_job(ROWS), dtype="float32")
+    scope = hashlib.sha256(f'[1, "{model.version}", "float32"]'.encode()).hexdigest()[:32]
+    assert kv_scope(model) == scope
+    assert not [part for part in parts if "adapter" in part or "model_options" in part]
 
 
 def test_a_token_is_stored_nowhere(make_job, run):
@@ -149,5 +154,7 @@ def test_remote_code_runs_only_when_trusted(tiny_model, make_job, run, tmp_path,
     assert result.results["output"].equals(run(make_job(ROWS)).results["output"])
     assert result.summary["forward"] == "stock"
     (folder / "own.py").write_text(REMOTE_CODE + "# Changed.\n")
-    model = Workload(job, Options.of()).model
-    assert type(model.tokenizer).__name__ == "OwnTokenizer" and model.version != result.summary["revision"]
+    checkpoint = check_job(job, Options.of()).backends()["output"].checkpoint
+    assert (
+        type(checkpoint.tokenizer).__name__ == "OwnTokenizer" and checkpoint.model.version != result.summary["revision"]
+    )

@@ -8,9 +8,9 @@ import pytest
 
 from prefixflow.engine.child import Child
 from prefixflow.pipeline import JobError
+from prefixflow.pipeline.backends.engine.child_executor import ChildExecutor
 from prefixflow.pipeline.job.options import Options
-from prefixflow.pipeline.store.rounds import Round
-from prefixflow.pipeline.backends.engine.child_executor import ChildCrew
+from prefixflow.pipeline.store.rounds import Round, RoundFolder
 from tests.pipeline.tasks.fitting.texts import report
 from tests.tiny import save_model
 
@@ -47,13 +47,13 @@ def test_auto_isolates_on_a_gpu_only():
 
 
 def test_it_answers_alike_and_loads_during_planning_but_never_in_vain(job, run, children, meter, monkeypatch, tmp_path):
-    own, write_shards, started_before_sorting = run(job), Round._write_shards, []
+    own, write_shards, started_before_sorting = run(job), RoundFolder.write_shard, []
 
     def watch(*arguments):
         started_before_sorting.append(len(children))
         write_shards(*arguments)
 
-    monkeypatch.setattr(Round, "_write_shards", watch)
+    monkeypatch.setattr(RoundFolder, "write_shard", watch)
     apart = run(job, tmp_path / "out", isolate="on", cache="all", shard_rows=8)
     assert apart.results["kind", "checks"].equals(own.results["kind", "checks"])
     assert apart.summary["computed_tokens"] <= 1.05 * own.summary["computed_tokens"]
@@ -65,21 +65,21 @@ def test_it_answers_alike_and_loads_during_planning_but_never_in_vain(job, run, 
 
 
 def test_it_finishes_what_it_holds_while_nobody_calls(make_job, run, children, monkeypatch):
-    send, calls = ChildCrew.send, []
+    send, calls = ChildExecutor.send, []
 
-    def send_only_the_first(crew, worker, call):
+    def send_only_the_first(executor, worker, call):
         if not calls:
-            send(crew, worker, call)
+            send(executor, worker, call)
         calls.append(call)
 
-    monkeypatch.setattr(ChildCrew, "send", send_only_the_first)
-    monkeypatch.setattr(ChildCrew, "receive", lambda crew: (0, children[0].receive(timeout=120)))
+    monkeypatch.setattr(ChildExecutor, "send", send_only_the_first)
+    monkeypatch.setattr(ChildExecutor, "receive", lambda executor: (0, children[0].receive(timeout=120)))
     assert run(make_job({"prompt": [f"{n}" for n in range(2500)]}, max_tokens=8), isolate="on").ok
     assert len(calls) > 1  # So there were reports that no call had asked for.
 
 
 def test_killing_it_at_the_start_and_twice_in_mid_run_changes_no_answer(job, run, children, monkeypatch, caplog):
-    expected, store, start, doomed = run(job).results["kind", "checks"], Round.store, ChildCrew.start, {2, 3}
+    expected, store, start, doomed = run(job).results["kind", "checks"], Round.store, ChildExecutor.start, {2, 3}
 
     def start_and_kill(*arguments):
         start(*arguments)
@@ -92,9 +92,9 @@ def test_killing_it_at_the_start_and_twice_in_mid_run_changes_no_answer(job, run
             doomed.remove(len(children))
             os.kill(children[-1].pid, signal.SIGKILL)
 
-    monkeypatch.setattr(ChildCrew, "start", start_and_kill)
+    monkeypatch.setattr(ChildExecutor, "start", start_and_kill)
     monkeypatch.setattr(Round, "store", store_and_kill)
-    monkeypatch.setattr(ChildCrew, "reserve_seconds", 0)  # Or it could have answered everything before it is killed.
+    monkeypatch.setattr(ChildExecutor, "reserve_seconds", 0)  # Or it could be done before it is killed.
     monkeypatch.setattr("prefixflow.pipeline.backends.engine.dispatcher.LOOKAHEAD", 1)
     assert run(job, isolate="on", shard_rows=4).results["kind", "checks"].equals(expected)
     assert len(children) == 4
@@ -104,14 +104,17 @@ def test_killing_it_at_the_start_and_twice_in_mid_run_changes_no_answer(job, run
 def test_a_model_that_cannot_load_is_the_jobs_error_and_no_token_is_in_the_command(make_job, run, children, tmp_path):
     model, commands = save_model(tmp_path / "model"), []
     (model / "model.safetensors").write_text("damaged")
-    job, receive = make_job({"prompt": ["Hi"]}, model=model, model_options={"token": "hf_secret"}), ChildCrew.receive
+    job, receive = (
+        make_job({"prompt": ["Hi"]}, model=model, model_options={"token": "hf_secret"}),
+        ChildExecutor.receive,
+    )
 
-    def look_and_receive(crew):
+    def look_and_receive(executor):
         commands.append(" ".join(psutil.Process(children[0].pid).cmdline()))
-        return receive(crew)
+        return receive(executor)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(JobError, match="cannot load model"):
-        patch.setattr(ChildCrew, "receive", look_and_receive)
+        patch.setattr(ChildExecutor, "receive", look_and_receive)
         run(job, isolate="on")
     assert len(children) == 1 and "hf_secret" not in commands[0]
 

@@ -7,17 +7,18 @@ import pytest
 
 from prefixflow.engine import Engine
 from prefixflow.pipeline import RunError
+from prefixflow.pipeline.backends.engine.dispatcher import Pool
+from prefixflow.pipeline.backends.engine.executor import Death, LocalExecutor
+from prefixflow.pipeline.backends.engine.worker import Report
 from prefixflow.pipeline.errors import TransientError
 from prefixflow.pipeline.planning.shards import Shard
-from prefixflow.pipeline.records import Entry, Planned
-from prefixflow.pipeline.worker_stats import Effort
-from prefixflow.pipeline.backends.engine.executor import Death, OwnCrew
-from prefixflow.pipeline.backends.engine.dispatcher import Dispatcher
-from prefixflow.pipeline.backends.engine.worker import Report
+from prefixflow.pipeline.records import Answer, Request
+from prefixflow.pipeline.run.tracker import ShardTracker
+from prefixflow.pipeline.worker_stats import WorkerStats
 from tests.pipeline.oracle import nested_prompts
 
 
-class ToyCrew:
+class ToyExecutor:
     """Workers that answer a few requests a call, in any order, and die of poison or by chance."""
 
     depth = 2
@@ -44,22 +45,22 @@ class ToyCrew:
         if any(request.row in self.poison for request in done):
             return worker, Death("poison")
         self.forward_tokens += len(done)
-        entries = [Entry(**request.origin(), text="ok", computed_tokens=1) for request in done]
-        effort = Effort(attempt="", worker=worker, attention="", forward="", engine_seconds=len(done) / 9)
-        return worker, Report(entries, effort, len(done), max(0, len(held) - 30))
+        entries = [Answer(**request.origin(), text="ok", computed_tokens=1) for request in done]
+        stats = WorkerStats(attempt="", worker=worker, attention="", forward="", engine_seconds=len(done) / 9)
+        return worker, Report(entries, stats, len(done), max(0, len(held) - 30))
 
 
 def toy_round(size, shards):
     requests = [
-        Planned(order=row, row=row, task="t", decoding="", max_tokens=1, seed=0, prompt=b"abcd")
+        Request(order=row, row=row, task="t", decoding="", max_tokens=1, seed=0, prompt=b"abcd")
         for row in range(size * shards)
     ]
-    return SimpleNamespace(
-        shards=[Shard(size, size, size, 0)] * shards,
+    round_ = SimpleNamespace(
+        plan=SimpleNamespace(shards=[Shard(size, size, size, 0)] * shards, common_tokens=0),
         pending=range(shards),
-        common_tokens=0,
         requests=lambda shard: requests[shard * size : (shard + 1) * size],
     )
+    return ShardTracker(round_, None)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -67,39 +68,39 @@ def test_each_request_is_answered_once_and_only_poison_fails(seed):
     chance = random.Random(seed)
     size, shards = chance.choice([1, 7, 300]), chance.randint(1, 9)
     poison = set(chance.choices(range(size * shards), k=chance.randint(0, 3)))
-    dispatcher = Dispatcher(ToyCrew(chance.randint(1, 4), poison, chance, accidents=3))
-    dispatcher.wait_for_load()
-    assert sorted(dispatcher.begin(toy_round(size, shards), lambda *_: None)) == list(range(shards))
-    while len(dispatcher.finished) < shards:
+    pool, tracker = Pool(ToyExecutor(chance.randint(1, 4), poison, chance, accidents=3)), toy_round(size, shards)
+    pool.wait_until_ready()
+    dispatcher = pool.dispatch(tracker)
+    assert sorted(dispatcher.order) == list(range(shards))
+    while len(tracker.finished) < shards:
         try:
-            dispatcher.advance()
+            tracker.add(dispatcher.advance().answers)
         except TransientError as error:
             assert "died" in str(error)
 
-    entries = [entry for _, own in dispatcher.finished for entry in own]
+    entries = [entry for _, own in tracker.finished for entry in own]
     assert sorted(entry.row for entry in entries) == list(range(size * shards))
-    assert all(entry.row // size == shard for shard, own in dispatcher.finished for entry in own)
+    assert all(entry.row // size == shard for shard, own in tracker.finished for entry in own)
     assert {entry.row for entry in entries if entry.error_code == "worker_died"} == poison
 
 
 @pytest.mark.parametrize(("seconds", "most_bytes", "shards"), [(0, 10**6, 1), (100, 10**6, 4), (100, 2000, 2)])
 def test_a_reserve_of_work_is_handed_out_before_the_caller_goes_to_store(monkeypatch, seconds, most_bytes, shards):
     monkeypatch.setattr("prefixflow.pipeline.backends.engine.dispatcher._RESERVE_BYTES", most_bytes)
-    crew = ToyCrew(1, set(), random.Random(0), accidents=0)
-    crew.reserve_seconds = seconds  # It answers nine requests a second.
-    dispatcher = Dispatcher(crew)
-    dispatcher.wait_for_load()
-    dispatcher.begin(toy_round(300, 9), lambda *_: None)
-    dispatcher.advance()
-    assert len(crew.held[0]) + sum(map(len, crew.calls[0])) == shards * 300 - 9
+    executor = ToyExecutor(1, set(), random.Random(0), accidents=0)
+    executor.reserve_seconds = seconds  # It answers nine requests a second.
+    pool = Pool(executor)
+    pool.wait_until_ready()
+    pool.dispatch(toy_round(300, 9)).advance()
+    assert len(executor.held[0]) + sum(map(len, executor.calls[0])) == shards * 300 - 9
 
 
 @pytest.mark.parametrize("deaths", [2, 3])
 def test_a_worker_has_three_tries_to_load(deaths, caplog):
-    crew, news = ToyCrew(1, set(), random.Random(0), accidents=0), [(0, Death("a lack of memory"))] * deaths
-    crew.receive = lambda: news.pop() if news else ToyCrew.receive(crew)
+    executor, news = ToyExecutor(1, set(), random.Random(0), accidents=0), [(0, Death("a lack of memory"))] * deaths
+    executor.receive = lambda: news.pop() if news else ToyExecutor.receive(executor)
     with pytest.raises(RunError, match=r"3 times while loading.*memory") if deaths == 3 else nullcontext():
-        Dispatcher(crew).wait_for_load()
+        Pool(executor).wait_until_ready()
     assert caplog.text.count("Starting it again") == 2
 
 
@@ -144,17 +145,17 @@ def test_a_faulted_gpu_in_this_process_ends_the_run_with_advice(monkeypatch):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     monkeypatch.setattr("prefixflow.pipeline.backends.engine.executor.Worker", lambda *_: SimpleNamespace(work=fault))
-    crew = OwnCrew(SimpleNamespace(device="cuda:0"))
+    executor = LocalExecutor(SimpleNamespace(device="cuda:0"))
     monkeypatch.setattr("torch.cuda.synchronize", lambda _: None)
-    crew.start(0)
-    assert isinstance(crew.receive()[1], Death)
+    executor.start(0)
+    assert isinstance(executor.receive()[1], Death)
     monkeypatch.setattr("torch.cuda.synchronize", fault)
-    crew.start(0)
+    executor.start(0)
     with pytest.raises(RunError, match=r"illegal memory access.*no new engine can start here.*--isolate off"):
-        crew.receive()
-    crew = OwnCrew(SimpleNamespace(device="mps"))
-    crew.start(0)
-    assert isinstance(crew.receive()[1], Death)
+        executor.receive()
+    executor = LocalExecutor(SimpleNamespace(device="mps"))
+    executor.start(0)
+    assert isinstance(executor.receive()[1], Death)
 
 
 def test_engine_that_never_works_ends_the_run(make_job, run, monkeypatch):

@@ -12,9 +12,9 @@ import pytest
 import ray
 
 from prefixflow.pipeline import JobError, RunError
-from prefixflow.pipeline.store.rounds import Round
-from prefixflow.pipeline.backends.engine.ray_executor import RayCrew
 from prefixflow.pipeline.backends.engine.cluster import connected, share_of
+from prefixflow.pipeline.backends.engine.ray_executor import RayExecutor
+from prefixflow.pipeline.store.rounds import Round
 from tests.adapters import save_adapter
 from tests.pipeline.tasks.fitting.texts import report
 from tests.tiny import ALWAYS_THINKS, build_tokenizer, save_model
@@ -107,13 +107,13 @@ def test_signal_during_a_wait_is_raised_as_its_handler_meant_it(ray_processes):
     def stop(*_):
         raise Stop
 
-    crew, previous = RayCrew(SimpleNamespace(device="cpu"), 1, {}), signal.signal(signal.SIGUSR1, stop)
+    executor, previous = RayExecutor(SimpleNamespace(device="cpu"), 1, {}), signal.signal(signal.SIGUSR1, stop)
     never = ray.remote(lambda: None).options(resources={"absent": 1}).remote()
-    crew._calls[0] = deque([never])
+    executor._calls[0] = deque([never])
     threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGUSR1]).start()
     try:
         with pytest.raises(Stop):
-            crew.receive()
+            executor.receive()
     finally:
         signal.signal(signal.SIGUSR1, previous)
         ray.cancel(never)

@@ -6,9 +6,9 @@ from contextlib import closing
 import pytest
 
 from prefixflow.pipeline import Job
-from prefixflow.pipeline.commands.cache import cache_stats, clear_cache
 from prefixflow.pipeline.caches.semantic import store
 from prefixflow.pipeline.caches.semantic.index import VectorIndex
+from prefixflow.pipeline.commands.cache import cache_stats, clear_cache
 from prefixflow.pipeline.errors import JobError
 
 QUESTION, REWORDED = "How do I reset my password?", "How can I reset my password?"

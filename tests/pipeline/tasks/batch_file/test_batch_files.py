@@ -9,9 +9,10 @@ from transformers import AutoModelForCausalLM
 
 from prefixflow.engine import Completion as EngineCompletion
 from prefixflow.pipeline import JobError, plan_job, report_runs
-from prefixflow.pipeline.backends.engine.decoders import Decoders
 from prefixflow.pipeline.answers.decoding import Decoding
+from prefixflow.pipeline.backends.engine.decoders import Decoders
 from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
+from prefixflow.pipeline.records import Answer
 from tests.tiny import build_tokenizer, save_model
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant. Answer the question in one short sentence."}
@@ -141,7 +142,9 @@ def test_a_last_token_that_adds_no_character_keeps_its_logprobs(tokenizer):
     assert tokenizer.decode(tokens) == tokenizer.decode(tokens[:-1])
     cut = EngineCompletion(0, tokens, finish_reason="length", rankings=[[(token, -1.0)] for token in tokens])
     decoders = Decoders(ModelTokenizer(tokenizer.backend_tokenizer, ()), {tokenizer.eos_token_id})
-    assert len(json.loads(decoders.outcome(Decoding(logprobs=0).stored, cut).scores)) == len(tokens)
+    assert len(decoders.read(Decoding(logprobs=0).stored, cut, Answer(order=0, row=0, task="t")).logprobs) == len(
+        tokens
+    )
 
 
 def test_a_provider_bills_every_choice_and_one_prompt(run, write, tmp_path):

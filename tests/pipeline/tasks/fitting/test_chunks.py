@@ -2,8 +2,8 @@ from itertools import pairwise
 
 import pytest
 
-from prefixflow.pipeline.tasks.fitting.chunks import Span, sentences, split
 from prefixflow.pipeline.prompts.chat import ModelChat
+from prefixflow.pipeline.tasks.fitting.chunks import Span, sentences, split
 from tests.pipeline.tasks.fitting.texts import assert_covers, report, text_of
 
 

@@ -7,10 +7,8 @@ import pytest
 
 from prefixflow.pipeline import Job
 from prefixflow.pipeline.job.options import Options
-from prefixflow.pipeline.planning.drafts import draft_requests
-from prefixflow.pipeline.planning.requests import plan_batches
-from prefixflow.pipeline.records import Entry, Planned
-from prefixflow.pipeline.run.checked_job import Workload
+from prefixflow.pipeline.records import Answer, Request
+from prefixflow.pipeline.run.checked_job import check_job, models_of
 from tests.pipeline.tasks.fitting.texts import PIECES, assert_covers, chat, text_of
 from tests.tiny import TURN_START, build_tokenizer, save_model
 
@@ -30,14 +28,14 @@ def folder(request, tmp_path_factory):
 
 
 def plan_rounds(job, write, **options):
-    workload, history, rounds = Workload(job, Options(**options)), [], []
+    checked, history, rounds = check_job(job, Options(**options)), [], []
+    [builder] = checked.builders(models_of(backends := checked.backends()))
     while not rounds or any(request.stage != "answer" for request in rounds[-1]):
         assert len(rounds) < 16
-        drafts = draft_requests(workload, workload.rows(), history)
-        rounds.append([record for batch in plan_batches(workload, drafts) for record in batch])
-        assert [record.error for record in rounds[-1] if not isinstance(record, Planned)] == []
-        history.append([Entry(**request.origin(), text=write(request)) for request in rounds[-1]])
-    return rounds, workload.model.tokenizer
+        rounds.append([record for batch in builder.encoder.batches(builder.drafts(history)) for record in batch])
+        assert [record.error for record in rounds[-1] if not isinstance(record, Request)] == []
+        history.append([Answer(**request.origin(), text=write(request)) for request in rounds[-1]])
+    return rounds, next(iter(backends.values())).checkpoint.tokenizer
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

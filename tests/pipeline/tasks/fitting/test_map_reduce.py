@@ -8,12 +8,12 @@ import pytest
 from prefixflow.engine import Engine
 from prefixflow.engine.errors import RequestError
 from prefixflow.pipeline import JobError, plan_job
-from prefixflow.pipeline.backends.engine.decoders import Decoders, Outcome
+from prefixflow.pipeline.backends.engine.decoders import Decoders
 from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.results.columns import TOKEN_COLUMNS
-from prefixflow.pipeline.store.rounds import Round
-from tests.pipeline.tasks.fitting.texts import assert_covers, report, spans_of
+from prefixflow.pipeline.store.rounds import Round, RoundFolder
 from tests.pipeline.oracle import chat_ids, generate, tree_size
+from tests.pipeline.tasks.fitting.texts import assert_covers, report, spans_of
 
 REPORT = report(30)
 FACT = "The vault code is 4817."
@@ -180,8 +180,13 @@ def test_a_run_in_which_nothing_is_found_finishes(job_for, run, model):
 
 
 def test_one_failed_chunk_fails_its_document_alone(job_for, run, monkeypatch):
-    outcome, failures = Decoders.outcome, [Outcome(error=RequestError("kv_memory", "no room"))]
-    monkeypatch.setattr(Decoders, "outcome", lambda *call: failures.pop() if failures else outcome(*call))
+    read, failures = Decoders.read, [RequestError("kv_memory", "no room")]
+
+    def fail_once(self, stored, completion, *rest):
+        completion.error = failures.pop() if failures else None
+        return read(self, stored, completion, *rest)
+
+    monkeypatch.setattr(Decoders, "read", fail_once)
     result = run(job_for(REPORT, report(30, seed=1), None))
 
     [failed] = result.ledger.filter(error_code="kv_memory").to_dicts()
@@ -192,18 +197,19 @@ def test_one_failed_chunk_fails_its_document_alone(job_for, run, monkeypatch):
     assert result.results["error_code"][2] == "null_value"
 
 
-@pytest.mark.parametrize(("step", "round_index", "shards"), [("store", 0, 2), ("plan", 1, 0), ("store", 1, 1)])
+@pytest.mark.parametrize(("step", "round_index", "shards"), [("store", 0, 2), ("begin", 1, 0), ("store", 1, 1)])
 def test_resuming_repeats_nothing_that_was_stored(job_for, run, monkeypatch, tmp_path, step, round_index, shards):
     job = job_for(REPORT, report(20, seed=1), "Short.", chunk_tokens=60, max_context=200, note_tokens=16)
-    whole, original, submit, submitted = run(job, shard_rows=2), getattr(Round, step), Engine.submit, []
+    owner = RoundFolder if step == "begin" else Round
+    whole, original, submit, submitted = run(job, shard_rows=2), getattr(owner, step), Engine.submit, []
 
     def interrupted(self, *arguments):
-        if self.index == round_index and len(self.shards) - len(self.pending) == shards:
+        if self.index == round_index and (step == "begin" or len(self.plan.shards) - len(self.pending) == shards):
             raise KeyboardInterrupt
-        original(self, *arguments)
+        return original(self, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Round, step, interrupted)
+        patch.setattr(owner, step, interrupted)
         run(job, tmp_path / "out", shard_rows=2)
     stored = len(pl.read_parquet(tmp_path / "out/**/answers-*.parquet"))
     monkeypatch.setattr(Engine, "submit", lambda self, requests: submitted.extend(requests) or submit(self, requests))
@@ -223,11 +229,11 @@ def test_a_run_from_when_all_was_the_default_goes_on_from_its_reduced_notes(job_
     def interrupted(self, *arguments):
         if self.index == 2:
             raise KeyboardInterrupt
-        plan(self, *arguments)
+        return plan(self, *arguments)
 
-    plan, model.write = Round.plan, lambda request: "4817" if request.stage == "answer" else "~" * 100
+    plan, model.write = RoundFolder.begin, lambda request: "4817" if request.stage == "answer" else "~" * 100
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Round, "plan", interrupted)
+        patch.setattr(RoundFolder, "begin", interrupted)
         patch.setattr(FittingSettings, "combines_all", True)
         run(job(), tmp_path / "out")
     result = run(job(), tmp_path / "out")

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from prefixflow.pipeline.answers.decoding import Decoding
-from prefixflow.pipeline.tasks.fitting.support import holds_answer
+from prefixflow.pipeline.tasks.fitting.support import supports_answer
 
 PASSAGE = "On 4 March 1902 the mill paid $12,480.50 to forty-two weavers in Leeds, out of a fund of 3 million."
 SCHEMA = {"properties": {"value": {}, "unit": {"enum": ["yen", "euro"]}}}
@@ -17,7 +17,7 @@ SCHEMA = {"properties": {"value": {}, "unit": {"enum": ["yen", "euro"]}}}
     ],
 )
 def test_a_value_counts_however_it_is_written_but_only_whole(value, holds):
-    assert holds_answer(PASSAGE, json.dumps({"value": value}), Decoding(json_schema=SCHEMA), "") == holds
+    assert supports_answer(PASSAGE, json.dumps({"value": value}), Decoding(json_schema=SCHEMA), "") == holds
 
 
 @pytest.mark.parametrize(
@@ -30,4 +30,4 @@ def test_a_value_counts_however_it_is_written_but_only_whole(value, holds):
     ],
 )
 def test_text_may_repeat_the_question_but_must_add_something(answer, holds):
-    assert holds_answer(PASSAGE, answer, Decoding(), "What came of the wages in quarter 7?") == holds
+    assert supports_answer(PASSAGE, answer, Decoding(), "What came of the wages in quarter 7?") == holds

@@ -1,0 +1,87 @@
+"""Starts the engine where the options put it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+
+from prefixflow.engine.child import Child, ChildDied
+from prefixflow.pipeline.backends.engine.checkpoint import Checkpoint
+from prefixflow.pipeline.backends.engine.child_executor import ChildExecutor
+from prefixflow.pipeline.backends.engine.dispatcher import Pool
+from prefixflow.pipeline.backends.engine.executor import Executor, LocalExecutor
+from prefixflow.pipeline.backends.engine.worker import Call, Worker, WorkerSettings
+from prefixflow.pipeline.caches.database import PrefixSettings
+from prefixflow.pipeline.errors import JobError, RunError
+from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
+from prefixflow.pipeline.records import Answer, Request
+
+logger = logging.getLogger(__name__)
+
+_ALONE_AT_ONCE = 32
+
+
+class EngineBackend:
+    def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
+        if options.uses_ray and find_spec("ray") is None:
+            raise JobError("--workers and --ray-address need Ray: pip install 'prefixflow[ray]'")
+        self.checkpoint, self.model, self._options = checkpoint, checkpoint.model, options
+        self._isolates = options.isolates(str(self.model.device))
+        self.loads_apart = self._isolates and not options.uses_ray
+
+    @contextmanager
+    def start(self, attempt: str, prefixes: PrefixSettings | None) -> Iterator[Pool]:
+        with self._executor(self._settings(attempt, prefixes)) as executor:
+            yield Pool(executor)
+
+    def answer_alone(self, requests: list[Request]) -> list[Answer]:
+        """The engine lives for this call alone, so that the run's own finds the memory free."""
+        longest = max(request.length + request.max_tokens for request in requests)
+        memory = _ALONE_AT_ONCE * longest * (self.model.kv_bytes_per_token or 0)
+        answer = partial(_answer_all, replace(self._settings("alone", None), share=False, kv_memory=memory), requests)
+        if not self._isolates:
+            return answer()
+        try:
+            with Child() as child:  # PyTorch here would keep the card's memory for itself.
+                return child.call(answer)
+        except ChildDied as death:
+            raise RunError(f"the engine died: {death}") from None
+
+    def _executor(self, settings: WorkerSettings) -> AbstractContextManager[Executor]:
+        if not self._options.uses_ray:
+            return closing(ChildExecutor(settings) if self._isolates else LocalExecutor(settings))
+        from prefixflow.pipeline.backends.engine.ray_executor import ray_executor
+
+        logger.info("Starting %d workers on Ray.", self._options.workers)
+        return ray_executor(settings, self._options.workers, self._options.ray_address)
+
+    def _settings(self, attempt: str, prefixes: PrefixSettings | None) -> WorkerSettings:
+        checkpoint, model, options = self.checkpoint, self.model, self._options
+        assert model.device and model.dtype and isinstance(model.chat.tokenizer, ModelTokenizer)
+        return WorkerSettings(
+            model=model.name,
+            commit=checkpoint.commit,
+            adapter=checkpoint.adapter.pinned if checkpoint.adapter else None,
+            folders=model.folders,
+            model_options=checkpoint.options,
+            device=model.device,
+            dtype=model.dtype,
+            attention=options.attention,
+            kv_memory=options.kv_memory,
+            share=options.cache != "off",
+            tokenizer=model.chat.tokenizer,
+            end_tokens=checkpoint.end_tokens,
+            attempt=attempt,
+            cache=prefixes,
+        )
+
+
+def _answer_all(settings: WorkerSettings, requests: list[Request]) -> list[Answer]:
+    worker = Worker(settings, 0)
+    answers = worker.work(Call(requests)).answers
+    while len(answers) < len(requests):
+        answers += worker.work(Call()).answers
+    return answers

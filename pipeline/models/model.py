@@ -1,0 +1,41 @@
+"""What planning, the caches and the results know of a model. Its back end fills it in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from prefixflow.pipeline.models.folder import ModelFolder
+from prefixflow.pipeline.prompts.chat import ChatFormat
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Model:
+    name: str
+    version: str
+    """Changes whenever the model does, as a hub commit or a hash of a folder's contents does."""
+    chat: ChatFormat
+    window: int | None = None
+    tokens_per_second: float = 1000
+    """A rough guess, good for sizing shards and nothing else."""
+    workers: int = 1
+    """Among so many the shards are divided."""
+    reads_messages: bool = False
+    """Its requests need their `conversation`."""
+    holds_kv: bool = False
+    """It can keep a prompt's KV for the requests that wait for its answer."""
+    kv_bytes_per_token: int | None = None
+    device: str | None = None
+    dtype: str | None = None
+    adapter: str | None = None
+    adapter_version: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    """Other settings that change its answers. They are stored, so they hold no secret."""
+    added_end_tokens: frozenset[int] = frozenset()
+    """Tokens that end an answer, though the model's own settings lack them. Answers depend on them; KV does not."""
+    folders: tuple[ModelFolder, ...] = ()
+    """Those of the model and its adapter that are on this machine, and so can be overwritten."""
+
+    def known_as(self, versions: Mapping[str, str]) -> Self:
+        """With other names for the versions of its folders."""
+        adapter = self.adapter_version and versions.get(self.adapter_version, self.adapter_version)
+        return replace(self, version=versions.get(self.version, self.version), adapter_version=adapter)

@@ -1,0 +1,61 @@
+"""What a job reads of its table."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.tables.names import template_name
+from prefixflow.pipeline.tables.rows import Row, read_rows
+from prefixflow.pipeline.tables.table import Table
+from prefixflow.pipeline.tasks.graph import TaskGraph
+from prefixflow.pipeline.tasks.privacy import Privacy
+
+
+@dataclass(frozen=True)
+class Input:
+    table: Table
+    columns: Sequence[str]
+    prompt_columns: Sequence[str]
+    """Those of them that requests are made from."""
+    kept: Mapping[str, str]
+    """Those that go into the results, by their names there."""
+    batches: Callable[[], Iterator[pa.RecordBatch]]
+
+    @classmethod
+    def of(cls, job: Job, table: Table, tasks: TaskGraph, privacy: Privacy, limit: int | None) -> Self:
+        """Raises `JobError`."""
+        kept = {job.id: table.require(job.id, "id")} if job.id else {}
+        for name, column in job.keep.items():
+            if kept.setdefault(name, table.require(column, "keep")) != column:
+                raise JobError(f"keep: '{name}' is already the name of the id column")
+        for column in job.cache_ignore:
+            table.require(column, "cache_ignore")
+        read = [column for task in tasks for column in task.columns]
+        prompt_columns = list(dict.fromkeys([*read, *privacy.columns, *filter(None, [job.id])]))
+        expected = [task.expected for task in tasks if task.expected]
+        columns = list(dict.fromkeys([*prompt_columns, *expected, *kept.values()]))
+        table.require_in_each_file(columns)
+        return cls(table, columns, prompt_columns, kept, partial(table.batches, columns, limit))
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.table.schema_of(self.columns)
+
+    def rows(self) -> Iterator[Row]:
+        return read_rows(self.batches(), self.prompt_columns)
+
+    def select(self, rows: Collection[int]) -> pa.Table:
+        """Some rows, as a table to run."""
+        wanted, batches, first = np.fromiter(rows, np.int64), [], 0
+        for batch in self.batches():
+            batches.append(batch.filter(pa.array(np.isin(np.arange(first, first + len(batch)), wanted))))
+            if (first := first + len(batch)) > wanted.max(initial=0):
+                break
+        once = {template_name(column): column for column in self.columns}
+        return pa.Table.from_batches(batches, self.schema).select(list(once.values()))
