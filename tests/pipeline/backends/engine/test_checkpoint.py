@@ -155,7 +155,5 @@ def test_remote_code_runs_only_when_trusted(tiny_model, make_job, run, tmp_path,
     assert result.summary["forward"] == "stock"
     (folder / "own.py").write_text(REMOTE_CODE + "# Changed.\n")
     checkpoint = check_job(job, Options.of()).backends()["output"].checkpoint
-    assert (
-        type(checkpoint.tokenizer).__name__ == "OwnTokenizer"
+    assert type(checkpoint.tokenizer).__name__ == "OwnTokenizer"
     assert checkpoint.model.version != result.summary["revision"]
-    )
