@@ -9,13 +9,31 @@ from typing import Any
 
 import polars as pl
 
-from prefixflow.pipeline.caches.semantic.embedder import Embedder
-from prefixflow.pipeline.caches.semantic.matcher import Matcher
-from prefixflow.pipeline.caches.semantic.trial import Example, look_up
+from prefixflow.pipeline.caches.semantic.embedder import Cells, Embedder
+from prefixflow.pipeline.caches.semantic.index import VectorIndex
+from prefixflow.pipeline.caches.semantic.matcher import Matcher, Query
+from prefixflow.pipeline.caches.semantic.trial import Example, neighbors_among
 from prefixflow.pipeline.caches.semantic.verifiers import load_cross_encoder
 from prefixflow.pipeline.job.semantic import SemanticSettings
 
 SETTINGS = SemanticSettings()
+
+
+def look_up(
+    stored: Sequence[Example], rows: Sequence[Cells], embedder: Embedder, count: int, are_labels: bool
+) -> list[Query]:
+    """Each row with its nearest stored examples, numbered by their place in `stored`."""
+    numbers = [number for number, example in enumerate(stored) if embedder.fits(example.cells)]
+    if not numbers or not rows:
+        return [Query(cells, []) for cells in rows]
+    vectors = embedder.embed([stored[number].cells for number in numbers])
+    index = VectorIndex(vectors[0].shape)
+    index.add(numbers, vectors)
+
+    return [
+        Query(cells, neighbors_among(stored, index.nearest(vector, count), are_labels) if embedder.fits(cells) else [])
+        for cells, vector in zip(rows, embedder.embed(rows), strict=True)
+    ]
 
 
 def examples(path: Path, label: str) -> list[Example]:

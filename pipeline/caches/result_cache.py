@@ -19,16 +19,11 @@ from prefixflow.pipeline.records import Answer, Request
 
 class ResultCache:
     def __init__(
-        self,
-        job: Job,
-        builder: RequestBuilder,
-        settings: CacheSettings,
-        run_id: str = "",
-        answer_alone: AnswerAlone | None = None,
+        self, job: Job, builder: RequestBuilder, settings: CacheSettings, answer_alone: AnswerAlone | None = None
     ) -> None:
-        """For one model. Without a run it only looks for exact answers: it starts no cache, and loads no model."""
-        self._builder, self._settings, self._run_id = builder, settings, run_id
-        self._database = Database(settings.folder, create=bool(run_id))
+        """For one model. Without its back end it only looks for exact answers: it starts no cache, and loads no model."""
+        self._builder, self._settings = builder, settings
+        self._database = Database(settings.folder, create=bool(answer_alone))
         self._model = model = as_cached(builder.model, self._database)
         self._results, self._keys = ResultStore(self._database, settings, model.name), Keys(model, job)
         self._semantic = None
@@ -56,11 +51,11 @@ class ResultCache:
         """The planner itself finds the duplicates among what these leave, by the keys that they get here."""
         return [self._exact, self._semantic.source(round_index)] if self._semantic else [self._exact]
 
-    def remember(self, answers: Sequence[Answer]) -> None:
+    def remember(self, answers: Sequence[Answer], run_id: str) -> None:
         """Store what the model has just answered."""
         privacy = self._builder.drafter.privacy
         good = [each for each in answers if each.key and not each.error_code and not privacy.withholds(each)]
-        self._results.add(good, self._run_id)
+        self._results.add(good, run_id)
         self._results.flush()
         make_room(self._database, self._settings.size)
 

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable
 
 from prefixflow.pipeline.backends.backend import Workers
-from prefixflow.pipeline.caches.result_cache import ResultCache
 from prefixflow.pipeline.planning.follow_ups import FollowUps
 from prefixflow.pipeline.progress import AnswerBar
 from prefixflow.pipeline.records import Answer
@@ -26,12 +25,12 @@ class Answering:
         round_: Round,
         workers: Workers,
         follow_ups: FollowUps | None,
-        cache: ResultCache | None,
+        remember: Callable[[list[Answer]], None],
         early_stop: EarlyStop,
         publish: Callable[[], None],
         unit: str,
     ) -> None:
-        self._round, self._cache, self._early_stop, self._publish = round_, cache, early_stop, publish
+        self._round, self._remember, self._early_stop, self._publish = round_, remember, early_stop, publish
         kept = round_.resume()
         self._tracker = tracker = ShardTracker(round_, follow_ups)
         self._pending = set(tracker.pending)
@@ -93,5 +92,4 @@ class Answering:
 
     def _after_storing(self, answers: list[Answer]) -> None:
         self._stats = []
-        if self._cache:
-            self._cache.remember(answers)
+        self._remember(answers)

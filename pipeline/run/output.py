@@ -1,6 +1,5 @@
 """Takes the output folder for a run: to start it, to resume it, or to replace what is there."""
 
-import datetime
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,16 +22,14 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def open_output(
-    place: Place, fingerprint: Fingerprint, options: Options, date: datetime.date, is_private: bool
-) -> Iterator["Output"]:
+def open_output(place: Place, fingerprint: Fingerprint, options: Options, is_private: bool) -> Iterator["Output"]:
     with place.opened():
         home = RunFolder(place.path, place.name)
         home.check_is_ours()  # The lock would leave its file in a folder that is not.
         home.lock()
         try:
             with writing_to(place.name):
-                output = Output(place, home, fingerprint, options, date, is_private)
+                output = Output(place, home, fingerprint, options, is_private)
             yield output
         finally:
             home.unlock()
@@ -40,13 +37,7 @@ def open_output(
 
 class Output:
     def __init__(
-        self,
-        place: Place,
-        home: RunFolder,
-        fingerprint: Fingerprint,
-        options: Options,
-        date: datetime.date,
-        is_private: bool,
+        self, place: Place, home: RunFolder, fingerprint: Fingerprint, options: Options, is_private: bool
     ) -> None:
         self.place, self._home = place, home
         self._replacement = replacement = Replacement(home, self.publish)
@@ -59,7 +50,7 @@ class Output:
         manifest = self.folder.check(fingerprint, options.overwrite)
         if manifest is None and home.manifest.exists():
             self.folder = replacement.begin(with_work=False)
-        self.manifest = manifest or self.folder.start(fingerprint, date)
+        self.manifest = manifest or self.folder.start(fingerprint)
         if is_private:
             home.make_private()
         self.summary = self.folder.read_summary()

@@ -67,7 +67,7 @@ def open_run(
     for file in filter(place.contains, [*checked.input.table.paths, *checked.files.digests]):
         raise JobError(f"the output folder {place.shown} holds the input {file}: choose another with --output")
     with (
-        open_output(place, fingerprint, options, checked.date, checked.privacy.has_sensitive) as output,
+        open_output(place, fingerprint, options, checked.privacy.has_sensitive) as output,
         ExitStack() as resources,
     ):
         date = datetime.date.fromisoformat(output.manifest["date"])
@@ -141,7 +141,7 @@ class Run:
         checked = self._checked
         if checked.options.cache != "all" or self.is_finished:
             return _Lane(backend, builder, None)
-        cache = ResultCache(checked.job, builder, checked.cache_settings, self.run_id, backend.answer_alone)
+        cache = ResultCache(checked.job, builder, checked.cache_settings, backend.answer_alone)
         return _Lane(backend, builder, self._resources.enter_context(closing(cache)))
 
     def _workers(self, lane: _Lane) -> Workers:
@@ -161,7 +161,8 @@ class Run:
             follow_ups = FollowUps(lane.builder, self._output.folder.mapped_input(), sources)
         early_stop = EarlyStop(checked.options, checked.privacy, round_.plan.rows)
         unit = "rows" if len(checked.tasks.in_order) == 1 and round_.plan.is_last and not round_.index else "requests"
-        return Answering(round_, workers, follow_ups, lane.cache, early_stop, self._output.try_to_publish, unit)
+        remember = partial(lane.cache.remember, run_id=self.run_id) if lane.cache else lambda _: None
+        return Answering(round_, workers, follow_ups, remember, early_stop, self._output.try_to_publish, unit)
 
     def _each_round(self) -> Iterator[Round]:
         """Each round, planned or read back once the one before is answered."""

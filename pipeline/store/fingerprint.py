@@ -18,7 +18,7 @@ class Fingerprint:
     def __init__(self, job: Job, options: Options, models: Sequence[Model], contents: Parts, shows_date: bool) -> None:
         """`contents` has the digests of what the job reads. `shows_date` says whether a task uses the run's date."""
         model, *others = models
-        self._date, self.shows_date = str(model.chat.date), shows_date or any(each.chat.uses_date for each in models)
+        self.date, self.shows_date = str(model.chat.date), shows_date or any(each.chat.uses_date for each in models)
         parts = {
             **job_parts(job, options),
             _REDUCE: [own.reduce for own in map(job.fitting, job.tasks) if own.long_documents == "map_reduce"],
@@ -37,7 +37,7 @@ class Fingerprint:
     @property
     def short_name(self) -> str:
         parts = sorted(part for part in self.parts.items() if part[0] != _REDUCE)
-        return _hash(parts + [self._date] * self._shows_today)[:8]
+        return _hash(parts + [self.date] * self._shows_today)[:8]
 
     def differences(self, manifest: Mapping[str, Any], is_finished: bool) -> list[str]:
         """From the run with this manifest. Until that is finished, it may go on under the date on which it began."""
@@ -48,7 +48,7 @@ class Fingerprint:
         if "--date" in self.parts:
             stored["--date"] = _hash(date)
         changed = [name for name in stored | self.parts if stored.get(name) != self.parts.get(name)]
-        if self._shows_today and is_finished and date != self._date:
+        if self._shows_today and is_finished and date != self.date:
             changed.append(f"the date that its prompts show (for that run, pass --date {date})")
         return changed
 

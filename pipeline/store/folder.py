@@ -108,9 +108,9 @@ class RunFolder:
     def unlock(self) -> None:
         self._lock.release()
 
-    def start(self, fingerprint: Fingerprint, date: datetime.date) -> dict[str, Any]:
+    def start(self, fingerprint: Fingerprint) -> dict[str, Any]:
         """Returns the new run's manifest."""
-        manifest = {"run_id": uuid.uuid4().hex[:12], "started_at": now(), "date": str(date)}
+        manifest = {"run_id": uuid.uuid4().hex[:12], "started_at": now(), "date": fingerprint.date}
         return write_json(self.manifest, manifest | {"fingerprint": fingerprint.parts})
 
     def drop_leftovers(self) -> None:

@@ -16,7 +16,6 @@ from prefixflow.pipeline.backends.engine.worker import Call, Worker, WorkerSetti
 from prefixflow.pipeline.caches.database import PrefixSettings
 from prefixflow.pipeline.errors import JobError, RunError
 from prefixflow.pipeline.job.options import Options
-from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
 from prefixflow.pipeline.records import Answer, Request
 
 logger = logging.getLogger(__name__)
@@ -29,19 +28,19 @@ class EngineBackend:
         if options.uses_ray and find_spec("ray") is None:
             raise JobError("--workers and --ray-address need Ray: pip install 'prefixflow[ray]'")
         self.checkpoint, self.model, self._options = checkpoint, checkpoint.model, options
-        self._isolates = options.isolates(str(self.model.device))
+        self._isolates = options.isolates(checkpoint.settings.device)
         self.loads_apart = self._isolates and not options.uses_ray
 
     @contextmanager
     def start(self, attempt: str, prefixes: PrefixSettings | None) -> Iterator[Pool]:
-        with self._executor(self._settings(attempt, prefixes)) as executor:
+        with self._executor(replace(self.checkpoint.settings, attempt=attempt, cache=prefixes)) as executor:
             yield Pool(executor)
 
     def answer_alone(self, requests: list[Request]) -> list[Answer]:
         """The engine lives for this call alone, so that the run's own finds the memory free."""
         longest = max(request.length + request.max_tokens for request in requests)
         memory = _ALONE_AT_ONCE * longest * (self.model.kv_bytes_per_token or 0)
-        answer = partial(_answer_all, replace(self._settings("alone", None), share=False, kv_memory=memory), requests)
+        answer = partial(_answer_all, replace(self.checkpoint.settings, share=False, kv_memory=memory), requests)
         if not self._isolates:
             return answer()
         try:
@@ -57,26 +56,6 @@ class EngineBackend:
 
         logger.info("Starting %d workers on Ray.", self._options.workers)
         return ray_executor(settings, self._options.workers, self._options.ray_address)
-
-    def _settings(self, attempt: str, prefixes: PrefixSettings | None) -> WorkerSettings:
-        checkpoint, model, options = self.checkpoint, self.model, self._options
-        assert model.device and model.dtype and isinstance(model.chat.tokenizer, ModelTokenizer)
-        return WorkerSettings(
-            model=model.name,
-            commit=checkpoint.commit,
-            adapter=checkpoint.adapter.pinned if checkpoint.adapter else None,
-            folders=model.folders,
-            model_options=checkpoint.options,
-            device=model.device,
-            dtype=model.dtype,
-            attention=options.attention,
-            kv_memory=options.kv_memory,
-            share=options.cache != "off",
-            tokenizer=model.chat.tokenizer,
-            end_tokens=checkpoint.end_tokens,
-            attempt=attempt,
-            cache=prefixes,
-        )
 
 
 def _answer_all(settings: WorkerSettings, requests: list[Request]) -> list[Answer]:

@@ -4,11 +4,12 @@ import datetime
 import json
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from prefixflow.engine.errors import EngineError
+from prefixflow.pipeline.backends.engine.worker import WorkerSettings
 from prefixflow.pipeline.caches.database import cache_folder
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.options import Options
@@ -32,14 +33,8 @@ _GPU_FLOPS, _CORE_FLOPS = 1e14, 3e10
 @dataclass(frozen=True)
 class Checkpoint:
     model: Model
-    commit: str | None
-    """The hub commit. Weights load from it, even if the branch has moved since."""
-    adapter: "Adapter | None"
-    options: dict[str, Any] = field(repr=False)
-    """The job's `model_options`, which may hold a token."""
+    settings: WorkerSettings
     tokenizer: "PreTrainedTokenizerFast"
-    end_tokens: frozenset[int]
-    """Each ends an answer or a label."""
 
     @classmethod
     def read(
@@ -93,11 +88,12 @@ class Checkpoint:
         added = frozenset(token for token in missing if tuning or token < getattr(text, "vocab_size", token + 1))
         flops_per_token = 24 * getattr(text, "num_hidden_layers", 32) * getattr(text, "hidden_size", 4096) ** 2
         flops = _GPU_FLOPS if place.type == "cuda" else _CORE_FLOPS * max(1, (os.cpu_count() or 1) // options.workers)
+        chat = ModelChat(tokenizer, job.chat_template_options, options.raw, today, date)
         public = {key: value for key, value in job.model_options.items() if key != "token"}
         model = Model(
             name=name,
             version=own.version if own else str(commit),
-            chat=ModelChat(tokenizer, job.chat_template_options, options.raw, today, date),
+            chat=chat,
             window=context_window(config),
             tokens_per_second=flops / flops_per_token,
             workers=options.workers,
@@ -111,7 +107,21 @@ class Checkpoint:
             added_end_tokens=added,
             folders=tuple(filter(None, (own, tuned))),
         )
-        return cls(model, commit, tuning, job.model_options, tokenizer, added | named)
+        settings = WorkerSettings(
+            model=name,
+            commit=commit,
+            adapter=tuning.pinned if tuning else None,
+            folders=model.folders,
+            model_options=job.model_options,
+            device=str(model.device),
+            dtype=str(model.dtype),
+            attention=options.attention,
+            kv_memory=options.kv_memory,
+            share=options.cache != "off",
+            tokenizer=chat.tokenizer,
+            end_tokens=added | named,
+        )
+        return cls(model, settings, tokenizer)
 
 
 def _name_or_folder(name: str, folder: Path, key: str) -> str:

@@ -27,6 +27,7 @@ _QUEUED = 2048
 class WorkerSettings:
     model: str
     commit: str | None
+    """The hub commit. Weights load from it, even if the branch has moved since."""
     adapter: str | None
     folders: Sequence[ModelFolder]
     model_options: dict[str, Any] = field(repr=False)
@@ -37,8 +38,8 @@ class WorkerSettings:
     share: bool
     tokenizer: ModelTokenizer
     end_tokens: frozenset[int]
-    attempt: str
-    cache: PrefixSettings | None
+    attempt: str = ""
+    cache: PrefixSettings | None = None
     """Where prefixes are stored, if they are."""
 
 

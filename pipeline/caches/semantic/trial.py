@@ -13,36 +13,21 @@ class Example(NamedTuple):
     answer: str
 
 
-def look_up(
-    stored: Sequence[Example], rows: Sequence[Cells], embedder: Embedder, count: int, are_labels: bool
-) -> list[Query]:
-    """Each row with its nearest stored examples, numbered by their place in `stored`."""
-    numbers = [number for number, example in enumerate(stored) if embedder.fits(example.cells)]
-    if not numbers or not rows:
-        return [Query(cells, []) for cells in rows]
-    vectors = embedder.embed([stored[number].cells for number in numbers])
-    index = VectorIndex(vectors[0].shape)
-    index.add(numbers, vectors)
-
-    return [
-        Query(cells, _neighbors(stored, index.nearest(vector, count), are_labels) if embedder.fits(cells) else [])
-        for cells, vector in zip(rows, embedder.embed(rows), strict=True)
-    ]
-
-
 def look_back(rows: Sequence[Example], embedder: Embedder, count: int, are_labels: bool) -> list[Query]:
     """Each row with the nearest of the rows before it. There must be a row."""
     vectors = embedder.embed([row.cells for row in rows])
     index, queries = VectorIndex(vectors[0].shape), []
     for number, (row, vector) in enumerate(zip(rows, vectors, strict=True)):
         fits = embedder.fits(row.cells)
-        queries.append(Query(row.cells, _neighbors(rows, index.nearest(vector, count), are_labels) if fits else []))
+        queries.append(
+            Query(row.cells, neighbors_among(rows, index.nearest(vector, count), are_labels) if fits else [])
+        )
         if fits:
             index.add([number], [vector])
     return queries
 
 
-def _neighbors(stored: Sequence[Example], found: list[tuple[int, float]], are_labels: bool) -> list[Neighbor]:
+def neighbors_among(stored: Sequence[Example], found: list[tuple[int, float]], are_labels: bool) -> list[Neighbor]:
     return [
         Neighbor(number, similarity, stored[number].cells, stored[number].answer if are_labels else None)
         for number, similarity in found

@@ -2,9 +2,10 @@
 
 import pytest
 
+from benchmarks.semantic import look_up
 from prefixflow.pipeline.caches.semantic.embedder import Embedder
 from prefixflow.pipeline.caches.semantic.matcher import Matcher
-from prefixflow.pipeline.caches.semantic.trial import Example, look_up
+from prefixflow.pipeline.caches.semantic.trial import Example
 from prefixflow.pipeline.caches.semantic.verifiers import load_cross_encoder
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.semantic import SemanticSettings
