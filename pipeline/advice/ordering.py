@@ -50,14 +50,9 @@ def _best_move(sample: Sample, task: RowTask, members: list[int]) -> tuple[str, 
     cuts += [_end(_LINE_END, fork), _end(_PARAGRAPH_END, fork)]
     cuts.append(lambda content: _end(SENTENCE_END, len(content) - fixed_end - 1)(content))
 
-    def move(cut: Callable[[str], int]) -> dict[int, Conversation]:
-        return {
-            index: _moved(m, turn, start, cut(m[turn]["content"]))
-            for index, m in zip(members, conversations, strict=True)
-        }
-
-    moved = min(map(move, cuts), key=lambda moved: tree_size(_flat(list(moved.values()))))
-    before, after = _flat(conversations), _flat(list(moved.values()))
+    moves = ([_moved(m, turn, start, cut(m[turn]["content"])) for m in conversations] for cut in cuts)
+    moved = min(moves, key=lambda moved: tree_size(_flat(moved)))
+    before, after = _flat(conversations), _flat(moved)
     if (saved := tree_size(before) - tree_size(after)) <= 0:
         return None
     fixed = _common_length(after) - _common_length(before) + fork - start
@@ -70,7 +65,8 @@ def _best_move(sample: Sample, task: RowTask, members: list[int]) -> tuple[str, 
         return None  # Whether the tasks' text should come first is a question of the layout.
     role = conversations[0][turn]["role"]
     place = task.places[column] if column else f"task '{task.name}', message {turn} ({role}), character {fork}"
-    return "variable_before_static" if is_static else "question_before_document", place, moved
+    code = "variable_before_static" if is_static else "question_before_document"
+    return code, place, dict(zip(members, moved, strict=True))
 
 
 def _end(pattern: regex.Pattern[str], after: int, skipped: int = 0) -> Callable[[str], int]:

@@ -1,5 +1,6 @@
 """The first requests of a job, on which a fix can be tried."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -47,14 +48,10 @@ class Sample:
         self.prompts: list[Prompt] = []
         self.origins: list[tuple[str, Row]] = []
         self.rows = size = 0
+        most, characters = (_REQUESTS, _CHARACTERS) if requests is None else (requests, math.inf)
         for origin, _, row, given, _ in builder.drafts():
             prompt = given.likely if isinstance(given, Waiting) else given
-            is_full = (
-                len(self.prompts) == _REQUESTS or size >= _CHARACTERS
-                if requests is None
-                else len(self.prompts) == requests
-            )
-            if is_full or row.index >= _REQUESTS:
+            if len(self.prompts) == most or size >= characters or row.index >= _REQUESTS:
                 break
             self.rows = row.index + 1
             if isinstance(prompt, Prompt) and len(prompt.text) < _CHARACTERS and not (prompt.is_raw or prompt.choice):
@@ -90,14 +87,11 @@ class Sample:
 
     def with_changes(self, changed: dict[int, Conversation]) -> list[str]:
         """The prompts, with some of their conversations replaced."""
-        texts = list(self.texts)
+        texts, chat = list(self.texts), self.builder.model.chat
         for index, messages in changed.items():
-            if messages != self.prompts[index].messages:
+            if messages != (prompt := self.prompts[index]).messages:
                 with suppress(RowError):
-                    prompt = self.prompts[index]
-                    texts[index] = self.builder.model.chat.render(
-                        messages, prompt.tools, bool(prompt.decoding.thinking)
-                    )
+                    texts[index] = chat.render(messages, prompt.tools, bool(prompt.decoding.thinking))
         return texts
 
     def saving(self, texts: Sequence[str], requests: int) -> int:

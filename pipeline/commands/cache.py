@@ -16,11 +16,8 @@ def cache_stats(cache_dir: str | None) -> dict[str, Any]:
     if (database := _open(cache_dir)) is None:
         return {"folder": str(cache_folder(cache_dir)), "bytes": 0, "contents": []}
     with closing(database):
-        return {
-            "folder": str(database.folder),
-            "bytes": upkeep.size_of(database),
-            "contents": upkeep.contents(database),
-        }
+        size, contents = upkeep.size_of(database), upkeep.contents(database)
+    return {"folder": str(database.folder), "bytes": size, "contents": contents}
 
 
 def prune_cache(cache_dir: str | None, cache_size: str | None, unused_for: str | None) -> int:

@@ -73,9 +73,8 @@ def calibrate(
     settings = checked.job.semantic_cache or _DEFAULTS
     backends = checked.backends()
     builder, backend = checked.builders(models_of(backends))[0], backends[checked.tasks.in_order[0].name]
-    subjects = _distinct_subjects(
-        builder, Subjects(checked.tasks, builder.model, settings.embedder, checked.job.cache_ignore)
-    )
+    possible = Subjects(checked.tasks, builder.model, settings.embedder, checked.job.cache_ignore)
+    subjects = _distinct_subjects(builder, possible)
     if not subjects:
         raise JobError("no row can use the semantic cache: it skips sampled, sensitive, failing and overlong rows")
     matcher = Matcher(Embedder(settings.embedder), choose_verifier(settings.verifier, builder, backend.answer_alone))

@@ -48,9 +48,7 @@ class JobFiles:
         names = [path.as_posix() for path in inside if path.suffix.lower() in TEXT_ENDINGS]
         if not names:
             raise JobError(f"{key}: {folder} holds no .txt or .md file")
-        if other := next(
-            (path for path in inside if _OTHER_TEXT.fullmatch(path.suffix) or ending(path) in READERS), None
-        ):
+        for other in (path for path in inside if _OTHER_TEXT.fullmatch(path.suffix) or ending(path) in READERS):
             raise JobError(f"{key}: only .txt and .md files are read, but {folder} holds {other}; convert or move it")
         text = "\n\n".join(f"# {each}\n{self._read(folder / each, key).strip()}" for each in names)
         self.digests[folder] = hashlib.sha256(text.encode()).hexdigest()

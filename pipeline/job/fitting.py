@@ -44,8 +44,5 @@ class FittingSettings(Settings):
 
     def idle_keys(self, strategies: Collection[str]) -> list[str]:
         """The keys given here that none of these choices of `long_documents` reads."""
-        return [
-            key
-            for key, own in _STRATEGIES_OF.items()
-            if key in self.model_fields_set and not set(own) & set(strategies)
-        ]
+        given = self.model_fields_set
+        return [key for key, own in _STRATEGIES_OF.items() if key in given and set(own).isdisjoint(strategies)]

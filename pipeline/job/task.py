@@ -52,9 +52,8 @@ def _example_rows(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return _EXAMPLES.validate_python(value)
     table = to_arrow(value)
-    return _EXAMPLES.validate_python(
-        table.select([n for n in table.column_names if n in Example.model_fields]).to_pylist()
-    )
+    columns = [name for name in table.column_names if name in Example.model_fields]
+    return _EXAMPLES.validate_python(table.select(columns).to_pylist())
 
 
 def _items(value: Any) -> Any:

@@ -35,7 +35,7 @@ def as_schema(node: Node, types: Types = frozenset()) -> Node:
             return _each(held, as_schema)
         return as_schema(held, types if keyword in _COMBINERS else Types())
 
-    return _with(node, [(key, retagged(str(key.value), held)) for key, held in pairs])
+    return _with(node, value=[(key, retagged(str(key.value), held)) for key, held in pairs])
 
 
 def prints_as_typed(node: ScalarNode) -> bool:
@@ -63,12 +63,12 @@ def _values(node: Node, types: Types) -> Node:
 
 
 def _text(node: Node) -> Node:
-    return _tagged(node, "str") if isinstance(node, ScalarNode) else _each(node, _text)
+    return _with(node, tag=TAG + "str") if isinstance(node, ScalarNode) else _each(node, _text)
 
 
 def _number(node: Node) -> Node:
     is_number = isinstance(node, ScalarNode) and not node.style and _EXPONENT.fullmatch(node.value)
-    return _tagged(node, "float") if is_number else node
+    return _with(node, tag=TAG + "float") if is_number else node
 
 
 def _pairs(node: MappingNode) -> list[tuple[Node, Node]]:
@@ -86,8 +86,8 @@ def _pairs(node: MappingNode) -> list[tuple[Node, Node]]:
 
 def _each(node: Node, change: Callable[[Node], Node]) -> Node:
     if isinstance(node, MappingNode):
-        return _with(node, [(key, change(held)) for key, held in _pairs(node)])
-    return _with(node, list(map(change, node.value))) if isinstance(node, SequenceNode) else node
+        return _with(node, value=[(key, change(held)) for key, held in _pairs(node)])
+    return _with(node, value=list(map(change, node.value))) if isinstance(node, SequenceNode) else node
 
 
 def _scalars(node: Node) -> list[ScalarNode]:
@@ -98,13 +98,7 @@ def _kind(node: Node) -> str:
     return node.tag.removeprefix(TAG)
 
 
-def _tagged(node: Node, kind: str) -> Node:
+def _with(node: Node, **changes: object) -> Node:
     node = copy(node)
-    node.tag = TAG + kind
-    return node
-
-
-def _with(node: Node, value: object) -> Node:
-    node = copy(node)
-    node.value = value
+    vars(node).update(changes)
     return node

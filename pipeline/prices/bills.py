@@ -40,9 +40,8 @@ def bill(traffic: Traffic, price: Price) -> dict[str, Dollars]:
     usages = {"uncached": uncached, "input_order": in_input_order, "planned_order": in_planned_order}
     dollars = {scenario: _dollars(traffic, usage, price.tiers) for scenario, usage in usages.items()}
     if price.batch_tiers:
-        dollars |= {
-            f"batch_{s}": _dollars(traffic, usages[s], price.batch_tiers) for s in ("uncached", "planned_order")
-        }
+        dollars["batch_uncached"] = _dollars(traffic, uncached, price.batch_tiers)
+        dollars["batch_planned_order"] = _dollars(traffic, in_planned_order, price.batch_tiers)
     return dollars
 
 

@@ -5,7 +5,6 @@ import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -23,6 +22,7 @@ from prefixflow.pipeline.validation import Settings, explain, user_path
 
 _HOSTS_PARTS = re.compile(r"^.*/|^([a-z]+\.)+|-\d{4}-?\d\d-?\d\d|-v\d:\d$|:batch$")
 """What a host adds to a model's id, as in `global.anthropic.claude-haiku-4-5-20251001-v1:0`."""
+_ON_RECORD = tomllib.loads(files(__package__).joinpath("rules.toml").read_text())
 _ASSUMED_THOUGHT = 512
 """Tokens for each request to a model that cannot answer without thinking. No provider publishes a figure."""
 
@@ -141,13 +141,8 @@ def _load_price(name: str, start: datetime.datetime) -> Price:
 def _on_record(table: str, provider: str, model: str) -> list[dict[str, Any]]:
     """The entries of a table in rules.toml that are about this model."""
     plain = _HOSTS_PARTS.sub("", model.lower()).replace(".", "-")
-    entries = _rules_file()[table]
+    entries = _ON_RECORD[table]
     return [each for each in entries if each.get("provider", provider) == provider and re.search(each["models"], plain)]
-
-
-@cache
-def _rules_file() -> dict[str, Any]:
-    return tomllib.loads(files(__package__).joinpath("rules.toml").read_text())
 
 
 def _billed_hour(
@@ -206,11 +201,7 @@ def _from_file(name: str) -> Price:
         raise JobError(
             f"{name}: cache_write is the whole price of a token that is written, so it cannot be below input"
         )
-    rates = [
-        own.input,
-        own.output,
-        *(own.input if rate is None else rate for rate in (own.cache_read, own.cache_write)),
-    ]
+    rates = [own.input if rate is None else rate for rate in (own.input, own.output, own.cache_read, own.cache_write)]
     batch = None if own.batch_discount is None else [Tier(0, *(rate * (1 - own.batch_discount) for rate in rates))]
     rules = None if own.cache_read is None else own
     return Price(name, [Tier(0, *rates)], batch, rules, name, own.token_ratio, own.thinking_tokens)

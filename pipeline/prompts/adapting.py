@@ -6,7 +6,7 @@ shape: its roles, calls and tools. So each shape is probed once, with a mark in 
 
 import re
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count, groupby
 from typing import Any, NamedTuple
 
@@ -65,6 +65,10 @@ def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> li
     if messages[0]["role"] == "system":
         return [{**messages[0], "content": paragraphs(messages[0]["content"], text)}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
+
+
+def without_tool_syntax(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+    return _calls_as_text(with_tools_as_text(messages, tools) if tools else messages)
 
 
 def transcript(messages: Sequence[Message]) -> list[str]:
@@ -152,10 +156,6 @@ def _user_first(messages: Sequence[Message]) -> list[Message]:
     return [*messages[:first], *[_user("")] * is_missing, *messages[first:]]
 
 
-def _later_system_as_user(messages: Sequence[Message]) -> list[Message]:
-    return _system_as_user(messages, kept=1)
-
-
 def _system_as_user(messages: Sequence[Message], kept: int = 0) -> list[Message]:
     return _joined([*messages[:kept], *(_user(m["content"]) if m["role"] == "system" else m for m in messages[kept:])])
 
@@ -202,7 +202,7 @@ def _user(text: str) -> Message:
 
 
 _STEPS: list[Any] = [
-    *(_nine_digit_ids, _joined, _user_first, _later_system_as_user, _one_call_a_turn, with_tools_as_text),
+    *(_nine_digit_ids, _joined, _user_first, partial(_system_as_user, kept=1), _one_call_a_turn, with_tools_as_text),
     *(_system_as_user, _calls_as_text, _results_as_user, _one_turn, _text_in_parts),
 ]
 """In the order in which they apply, which is also from the least change to the most."""

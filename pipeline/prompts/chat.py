@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from prefixflow.pipeline.errors import JobError, RowError
 from prefixflow.pipeline.job.thinking import TEMPLATE_SWITCHES
-from prefixflow.pipeline.prompts.adapting import Adaptation, transcript, with_tools_as_text
+from prefixflow.pipeline.prompts.adapting import Adaptation, transcript, without_tool_syntax
 from prefixflow.pipeline.prompts.frames import Frames
 from prefixflow.pipeline.prompts.layout import paragraphs
-from prefixflow.pipeline.prompts.messages import Message, Tool, calls_as_text, is_prefilled
+from prefixflow.pipeline.prompts.messages import Message, Tool, is_prefilled
 from prefixflow.pipeline.prompts.thoughts import ThoughtMarks, find_marks
 from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer, Tokenizer
 from prefixflow.pipeline.prompts.tracing import Trace, stand_in, trace
@@ -29,23 +29,17 @@ _CUT = f"0{secrets.token_hex(8)}0"
 class ChatFormat(Protocol):
     raw: bool
     has_template: bool
-
-    @property
-    def date(self) -> datetime.date:
-        """The run's."""
-
-    def on(self, date: datetime.date) -> "ChatFormat":
-        """The same format, for a run of that date."""
+    date: datetime.date
+    """The run's."""
+    uses_date: bool
+    thought_marks: ThoughtMarks | None
+    """None unless the model can think."""
 
     @property
     def tokenizer(self) -> Tokenizer: ...
 
-    @property
-    def uses_date(self) -> bool: ...
-
-    @property
-    def thought_marks(self) -> ThoughtMarks | None:
-        """None unless the model can think."""
+    def on(self, date: datetime.date) -> "ChatFormat":
+        """The same format, for a run of that date."""
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinks: bool = False) -> str:
         """The prompt, with users' text escaped unless the run is raw. Raises `RowError`.
@@ -68,6 +62,8 @@ class ModelChat:
         self.raw = raw
         self.has_template = bool(options.get("chat_template") or source.chat_template) and not raw
         self.date = date or datetime.date.today()
+        templates = f"{source.chat_template} {options.get('chat_template')}"
+        self.uses_date = self.has_template and today is None and "strftime_now" in templates
         self._own_switches = [options[name] for name in TEMPLATE_SWITCHES if name in options]
         self._adaptation = Adaptation(self._probe)
         if self.has_template and not self._adaptation.can_show([_QUESTION]):
@@ -89,16 +85,11 @@ class ModelChat:
     def on(self, date: datetime.date) -> "ModelChat":
         return self if date == self.date else ModelChat(self._source, self._options, self.raw, self._today, date)
 
-    @property
-    def uses_date(self) -> bool:
-        templates = f"{self._source.chat_template} {self._options.get('chat_template')}"
-        return self.has_template and self._today is None and "strftime_now" in templates
-
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinks: bool = False) -> str:
         if prefilled := is_prefilled(messages):
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
         try:
-            text = self._frames[thinks].render(messages, tools, self.date) if self.has_template else None
+            text = self._frames[thinks].render(messages, tools) if self.has_template else None
             text = self._render(messages, tools, thinks) if text is None else text
             if not text.isascii():
                 text.encode()  # A tool call's JSON or a template can spell what no column holds.
@@ -126,7 +117,7 @@ class ModelChat:
     def _adapted(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Sequence[Message], Sequence[Tool]]:
         if self.has_template:
             return self._adaptation.apply(messages, tools)
-        return [calls_as_text(m) for m in (with_tools_as_text(messages, tools) if tools else messages)], ()
+        return without_tool_syntax(messages, tools), ()
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool], thinks: bool) -> str:
         messages, tools = self._adapted(messages, tools)

@@ -27,12 +27,12 @@ class Frames:
         self._tracing, self._escape = tracing, escape
         self._frames: dict[Hashable, _Frame] = {}
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Tool], day: Hashable) -> str | None:
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str | None:
         """The prompt, or None if this conversation must go through the template."""
         if sum(map(len, messages)) != 2 * len(messages):
             return None
         roles, texts = tuple([m["role"] for m in messages]), [m["content"] for m in messages]
-        if (frame := self._frames.get(shape := (roles, repr(tools), day))) is None:
+        if (frame := self._frames.get(shape := (roles, repr(tools)))) is None:
             if len(self._frames) == _SHAPES:
                 self._frames.clear()
             frame = self._frames[shape] = _Frame(list(texts))

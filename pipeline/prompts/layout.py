@@ -39,7 +39,8 @@ def lay_out(parts: Parts, layout: Layout) -> list[Message]:
         opening += _as_turns(tuple(parts.examples))
         request = parts.prompt
     else:
-        request = paragraphs(parts.guide, *map(_as_text, parts.examples), parts.prompt)
+        examples = (f"Example input: {user}\nExample answer: {assistant}" for user, assistant in parts.examples)
+        request = paragraphs(parts.guide, *examples, parts.prompt)
 
     turns = [*earlier, _turn("user", request)]
     if parts.document is not None:
@@ -55,10 +56,6 @@ def paragraphs(*texts: str | None) -> str:
 @lru_cache(maxsize=64)
 def _as_turns(examples: tuple[Shot, ...]) -> list[Message]:
     return [_turn(role, text) for example in examples for role, text in zip(Shot._fields, example, strict=True)]
-
-
-def _as_text(example: Shot) -> str:
-    return f"Example input: {example.user}\nExample answer: {example.assistant}"
 
 
 def _turn(role: str, content: str) -> Message:

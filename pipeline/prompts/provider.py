@@ -8,8 +8,8 @@ from itertools import accumulate, groupby
 
 import tiktoken
 
-from prefixflow.pipeline.prompts.adapting import with_tools_as_text
-from prefixflow.pipeline.prompts.messages import Message, Tool, calls_as_text
+from prefixflow.pipeline.prompts.adapting import without_tool_syntax
+from prefixflow.pipeline.prompts.messages import Message, Tool
 from prefixflow.pipeline.prompts.thoughts import ThoughtMarks
 from prefixflow.pipeline.prompts.tokenizer import Tokenizer
 
@@ -82,7 +82,7 @@ class ProviderChat:
 
     raw = uses_date = False
     has_template = True
-    thought_marks = ThoughtMarks()
+    thought_marks: ThoughtMarks | None = ThoughtMarks()
 
     def __init__(self, tokenizer: Tokenizer, date: datetime.date) -> None:
         self.tokenizer, self.date = tokenizer, date
@@ -94,9 +94,7 @@ class ProviderChat:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinks: bool = False) -> str:
         self.saw_tools |= bool(tools) or any("tool_calls" in m or m["role"] == "tool" for m in messages)
-        turns = self.tokenizer.escape(
-            [calls_as_text(m) for m in (with_tools_as_text(messages, tools) if tools else messages)]
-        )
+        turns = self.tokenizer.escape(without_tool_syntax(messages, tools))
         return "".join(map(_framed, turns)) + f"{_START}assistant{_SEPARATOR}"
 
 

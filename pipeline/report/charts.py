@@ -1,7 +1,7 @@
 """Vega-Lite charts, drawn here as SVG so that the page needs no script. Their colors are the page's CSS variables."""
 
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -31,11 +31,11 @@ _CONFIG = {
 }
 
 
-def draw(chart: Callable[[int], Spec]) -> Markup:
-    """The chart at a desktop's width and at a phone's. The page shows one of them."""
+def _draw(chart: Spec, narrow: Spec | None = None) -> Markup:
+    """The chart at a desktop's width and at a phone's, where it may be `narrow` instead. The page shows one of them."""
     drawings = Markup()
-    for name, width in _WIDTHS.items():
-        spec = chart(width) | {"width": width, "autosize": {"type": "fit-x", "contains": "padding"}, "config": _CONFIG}
+    for (name, width), own in zip(_WIDTHS.items(), (chart, narrow or chart), strict=True):
+        spec = own | {"width": width, "autosize": {"type": "fit-x", "contains": "padding"}, "config": _CONFIG}
         # Vega escapes the text that it draws.
         drawings += Markup('<div class="{}">{}</div>').format(name, Markup(vl_convert.vegalite_to_svg(spec)))
     return drawings
@@ -47,25 +47,16 @@ def bars(rows: Rows) -> Markup:
     line = {"field": "position", "type": "ordinal", "axis": None}
     length = {"field": "value", "type": "quantitative", "axis": None, "scale": {"nice": False}}
     color = {"condition": {"test": "datum.is_best", "value": _SAVED}, "value": _PAID}
-    above = {"type": "text", "dy": -10}
-    return draw(
-        lambda width: {
-            "data": {"values": values},
-            "height": {"step": 40},
-            "encoding": {"y": line},
-            "layer": [
-                {"mark": {"type": "bar", "height": 14, "yOffset": 7}, "encoding": {"x": length, "color": color}},
-                {
-                    "mark": above | {"align": "left", "x": 0},
-                    "encoding": {"text": {"field": "name"}},
-                },
-                {
-                    "mark": above | {"align": "right", "x": "width", "fontWeight": "bold"},
-                    "encoding": {"text": {"field": "text"}},
-                },
-            ],
-        }
-    )
+    above, bold = {"type": "text", "dy": -10}, {"fontWeight": "bold"}
+    layers = [
+        {"mark": {"type": "bar", "height": 14, "yOffset": 7}, "encoding": {"x": length, "color": color}},
+        {"mark": above | {"align": "left", "x": 0}, "encoding": {"text": {"field": "name"}}},
+        {
+            "mark": above | {"align": "right", "x": "width"} | bold,
+            "encoding": {"text": {"field": "text"}},
+        },
+    ]
+    return _draw({"data": {"values": values}, "height": {"step": 40}, "encoding": {"y": line}, "layer": layers})
 
 
 def scenarios(price: Mapping[str, Any]) -> Markup:
@@ -84,22 +75,13 @@ def tokens_by_task(tasks: Rows) -> Markup:
         for task in tasks
         for position, (kind, column) in enumerate(kinds.items())
     ]
-    return draw(
-        lambda width: {
-            "data": {"values": values},
-            "height": {"step": 30},
-            "mark": "bar",
-            "encoding": {
-                "y": {"field": "task", "sort": None, "title": None, "axis": {"labelLimit": 0}},
-                "x": {"field": "tokens", "type": "quantitative"},
-                "color": {
-                    "field": "kind",
-                    "scale": {"domain": list(kinds), "range": [_PAID, _OTHER, _SAVED, _SKIPPED]},
-                },
-                "order": {"field": "position"},
-            },
-        }
-    )
+    encoding = {
+        "y": {"field": "task", "sort": None, "title": None, "axis": {"labelLimit": 0}},
+        "x": {"field": "tokens", "type": "quantitative"},
+        "color": {"field": "kind", "scale": {"domain": list(kinds), "range": [_PAID, _OTHER, _SAVED, _SKIPPED]}},
+        "order": {"field": "position"},
+    }
+    return _draw({"data": {"values": values}, "height": {"step": 30}, "mark": "bar", "encoding": encoding})
 
 
 def icicle(nodes: Rows, requests: int, mean_tokens: int) -> Markup:
@@ -107,75 +89,45 @@ def icicle(nodes: Rows, requests: int, mean_tokens: int) -> Markup:
     requests, height = max(requests, *(node["first_request"] + node["requests"] for node in nodes)), 320
     depth = max(mean_tokens, *(node["start"] + node["tokens"] for node in nodes))
 
-    def room(node: Mapping[str, Any], width: int) -> float:
-        return float(node["tokens"] / depth * (width - 60) - 10)
+    def boxes(width: int) -> Iterator[Spec]:
+        for node in nodes:
+            left, top, room = node["start"], node["first_request"], node["tokens"] / depth * (width - 60) - 10
+            box = {"left": left, "right": left + node["tokens"], "top": top, "bottom": top + node["requests"]}
+            has_room = node["requests"] / requests * height >= 16 and room > 30
+            yield box | {"depth": node["depth"] % 2, "has_room": has_room, "text": _label(node["text"], room)}
 
-    def chart(width: int) -> Spec:
-        boxes = [
-            {"left": n["start"], "right": n["start"] + n["tokens"], "top": n["first_request"], "depth": n["depth"] % 2}
-            | {"bottom": n["first_request"] + n["requests"], "room": room(n, width)}
-            | {"is_tall": n["requests"] / requests * height >= 16, "text": _label(n["text"], room(n, width))}
-            for n in nodes
-        ]
-        across = {"field": "left", "type": "quantitative", "title": "position in the prompt, in tokens"}
-        down = {
-            "field": "top",
-            "type": "quantitative",
-            "title": "requests",
-            "scale": {"reverse": True, "domain": [0, requests], "nice": False},
-        }
-        shade = {
-            "field": "depth",
-            "type": "nominal",
-            "scale": {"range": ["var(--node)", "var(--child)"]},
-            "legend": None,
-        }
-        label = {"type": "text", "align": "left", "baseline": "top", "dx": 5, "dy": 3}
-        return {
-            "data": {"values": boxes},
-            "height": height,
-            "encoding": {
-                "x": across | {"scale": {"domain": [0, depth], "nice": False}},
-                "y": down | {"axis": {"tickMinStep": 1}},
+    across = {"field": "left", "type": "quantitative", "title": "position in the prompt, in tokens"}
+    down = {"field": "top", "type": "quantitative", "title": "requests", "axis": {"tickMinStep": 1}}
+    shade = {"field": "depth", "type": "nominal", "scale": {"range": ["var(--node)", "var(--child)"]}, "legend": None}
+    label = {"type": "text", "align": "left", "baseline": "top", "dx": 5, "dy": 3}
+    chart = {
+        "height": height,
+        "encoding": {
+            "x": across | {"scale": {"domain": [0, depth], "nice": False}},
+            "y": down | {"scale": {"reverse": True, "domain": [0, requests], "nice": False}},
+        },
+        "layer": [
+            {
+                "mark": {"type": "rect", "stroke": "var(--card)", "strokeWidth": 1},
+                "encoding": {"x2": {"field": "right"}, "y2": {"field": "bottom"}, "color": shade},
             },
-            "layer": [
-                {
-                    "mark": {"type": "rect", "stroke": "var(--card)", "strokeWidth": 1},
-                    "encoding": {"x2": {"field": "right"}, "y2": {"field": "bottom"}, "color": shade},
-                },
-                {
-                    "transform": [{"filter": "datum.is_tall && datum.room > 30"}],
-                    "mark": label,
-                    "encoding": {"text": {"field": "text"}},
-                },
-            ],
-        }
-
-    return draw(chart)
+            {"transform": [{"filter": "datum.has_room"}], "mark": label, "encoding": {"text": {"field": "text"}}},
+        ],
+    }
+    return _draw(*(chart | {"data": {"values": list(boxes(width))}} for width in _WIDTHS.values()))
 
 
 def trend(points: Rows, title: str) -> Markup:
     """Each point has a `run`, a `series` and a `value`."""
-    return draw(
-        lambda width: {
-            "data": {
-                "values": [{**p, "run": _label(p["run"], 240), "series": _label(p["series"], 240)} for p in points]
-            },
-            "height": 200,
-            "mark": {"type": "line", "point": True},
-            "encoding": {
-                "x": {
-                    "field": "run",
-                    "type": "ordinal",
-                    "sort": None,
-                    "title": None,
-                    "axis": {"labelOverlap": True, "labelLimit": 0, "labelAngle": -30},
-                },
-                "y": {"field": "value", "type": "quantitative", "title": title},
-                "color": {"field": "series", "sort": None, "scale": {"range": [_PAID, _SAVED, _OTHER, _FAINT]}},
-            },
-        }
-    )
+    values = [{**point, "run": _label(point["run"], 240), "series": _label(point["series"], 240)} for point in points]
+    slanted = {"labelOverlap": True, "labelLimit": 0, "labelAngle": -30}
+    encoding = {
+        "x": {"field": "run", "type": "ordinal", "sort": None, "title": None, "axis": slanted},
+        "y": {"field": "value", "type": "quantitative", "title": title},
+        "color": {"field": "series", "sort": None, "scale": {"range": [_PAID, _SAVED, _OTHER, _FAINT]}},
+    }
+    line = {"type": "line", "point": True}
+    return _draw({"data": {"values": values}, "height": 200, "mark": line, "encoding": encoding})
 
 
 def _label(text: str, pixels: float) -> str:

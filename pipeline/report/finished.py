@@ -86,10 +86,9 @@ class FinishedRun:
         """By price and `column`, each scenario's dollars. Only the dearest values of `column` are given."""
         costs = self.costs.drop_nulls(column)
         dearest = costs.group_by(column).agg(pl.sum("usd")).sort("usd", column).tail(_PAYERS)[column]
-        sums = costs.filter(pl.col(column).is_in(dearest.to_list())).group_by(
-            "price", column, "scenario", maintain_order=True
-        )
-        return dict(sums.agg(pl.sum("usd")).rows_by_key(["price", column], named=True))
+        costs = costs.filter(pl.col(column).is_in(dearest.to_list()))
+        sums = costs.group_by("price", column, "scenario", maintain_order=True).agg(pl.sum("usd"))
+        return dict(sums.rows_by_key(["price", column], named=True))
 
     def layers(self) -> list[dict[str, Any]]:
         """For each kind of reuse, from the weakest: its requests, and the prompt tokens that it saved."""

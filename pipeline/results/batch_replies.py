@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
@@ -19,18 +19,6 @@ from prefixflow.pipeline.tasks.graph import TaskGraph
 
 AddLines = Callable[[pa.RecordBatch, Sequence[list[Answer]]], None]
 """Takes some lines of the input, and the answers of each."""
-
-
-class _Token(NamedTuple):
-    spelling: bytes
-    logprob: float
-
-    @property
-    def text(self) -> str:
-        return self.spelling.decode(errors="backslashreplace")
-
-    def described(self) -> dict[str, Any]:
-        return {"token": self.text, "logprob": self.logprob, "bytes": list(self.spelling)}
 
 
 @contextmanager
@@ -82,24 +70,29 @@ def _chat_choice(answer: Answer, function: str | None, name: str) -> dict[str, A
         call = {"id": f"call_{name}", "type": "function", "function": {"name": function, "arguments": answer.text}}
         message |= {"content": None, "tool_calls": [call]}
     content = [
-        picked.described() | {"top_logprobs": [token.described() for token in top]}
-        for picked, *top in _rankings(answer)
+        _described(*picked) | {"top_logprobs": [_described(*token) for token in top]}
+        for picked, *top in answer.logprobs or ()
     ]
     return {"message": message, "logprobs": None if answer.logprobs is None else {"content": content, "refusal": None}}
 
 
 def _text_choice(answer: Answer) -> dict[str, Any]:
-    rankings = _rankings(answer)
-    picked = [ranking[0] for ranking in rankings]
-    ends = list(accumulate((token.spelling for token in picked), initial=b""))
+    if answer.logprobs is None:
+        return {"text": answer.text, "logprobs": None}
+    picked = [ranking[0] for ranking in answer.logprobs]
+    ends = list(accumulate((token for token, _ in picked), initial=b""))
     logprobs = {
-        "tokens": [token.text for token in picked],
-        "token_logprobs": [token.logprob for token in picked],
-        "top_logprobs": [{token.text: token.logprob for token in ranking} for ranking in rankings],
+        "tokens": [_text(token) for token, _ in picked],
+        "token_logprobs": [logprob for _, logprob in picked],
+        "top_logprobs": [{_text(token): logprob for token, logprob in ranking} for ranking in answer.logprobs],
         "text_offset": [len(before.decode(errors="ignore")) for before in ends[:-1]],
     }
-    return {"text": answer.text, "logprobs": None if answer.logprobs is None else logprobs}
+    return {"text": answer.text, "logprobs": logprobs}
 
 
-def _rankings(answer: Answer) -> list[list[_Token]]:
-    return [list(map(_Token._make, ranking)) for ranking in answer.logprobs or ()]
+def _described(token: bytes, logprob: float) -> dict[str, Any]:
+    return {"token": _text(token), "logprob": logprob, "bytes": list(token)}
+
+
+def _text(token: bytes) -> str:
+    return token.decode(errors="backslashreplace")

@@ -22,19 +22,14 @@ TOKEN_COLUMNS = (
 CACHE_LEVELS = ("none", "prefix", "duplicate", "exact", "semantic")
 """From the weakest reuse to the strongest."""
 
-_ANSWER = schema_of(Answer)
-_OPENING: dict[str, pa.DataType] = {"run_id": pa.string(), "row": pa.int64()}
-_CLOSING: dict[str, pa.DataType] = {
-    "status": pa.string(),
-    **{name: _ANSWER.field(name).type for name in ("error_code", "error", *TOKEN_COLUMNS, "cache")},
-}
+_TYPES = {field.name: field.type for field in schema_of(Answer)} | dict.fromkeys(("run_id", "status"), pa.string())
+_OPENING = {name: _TYPES[name] for name in ("run_id", "row")}
+_CLOSING = {name: _TYPES[name] for name in ("status", "error_code", "error", *TOKEN_COLUMNS, "cache")}
 OWN_COLUMNS = (*_OPENING, *_CLOSING)
 """Those of every run's results."""
 _REQUEST = ("task", "item", "choice", "stage", "chunk_start", "chunk_end", "text", "finish_reason", "decode_steps")
 _MATCH = ("tenant", "matched_run_id", "matched_row", "similarity")
 _THOUGHT = ("reasoning", "reasoning_tokens")
-
-_TYPES = {field.name: field.type for field in _ANSWER} | _OPENING | _CLOSING
 
 LEDGER_SCHEMA = pa.schema(
     {name: _TYPES[name] for name in (*_OPENING, *_REQUEST, *_CLOSING, *_MATCH, *_THOUGHT, "is_sensitive")}

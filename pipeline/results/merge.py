@@ -4,10 +4,10 @@ import datetime
 import heapq
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import groupby, islice
 from operator import attrgetter
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -60,8 +60,8 @@ class Merge:
         with (
             durable(folder.results) as results_file,
             durable(folder.ledger) as ledger_file,
-            _Writer(results_file, schema) as results,
-            _Writer(ledger_file, LEDGER_SCHEMA) as ledger,
+            _writer(results_file, schema) as add_results,
+            _writer(ledger_file, LEDGER_SCHEMA) as add_ledger,
             batch_replies(self._tasks, model, folder, self._run_id) as add_lines,
         ):
             for batch in folder.input_batches():
@@ -74,8 +74,8 @@ class Merge:
                 add_lines(batch, rows)
                 kept = as_kept(batch, self._input.kept, schema)
                 made = [self._result(answers) for answers in rows]
-                results.add({name: [row.get(name) for row in made] for name in results.names} | kept)
-                ledger.add(self._ledger_columns([answer for answers in rows for answer in answers]))
+                add_results({name: [row.get(name) for row in made] for name in schema.names} | kept)
+                add_ledger(self._ledger_columns([answer for answers in rows for answer in answers]))
         for task, quality in self.quality.items():
             if quality.unreachable_rows:
                 message = "task '%s': %d rows expect an answer that it cannot give, such as %s. They count as wrong."
@@ -182,31 +182,19 @@ def _with_shares(round_: Round, shared: Numbers, amortized: Numbers) -> Iterator
         yield answer
 
 
-class _Writer:
-    """Gathers small batches into row groups of a useful size."""
+@contextmanager
+def _writer(file: BinaryIO, schema: pa.Schema) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Gathers small batches into row groups of a useful size. Each of their columns is a list or an Arrow array."""
+    schema, batches, size = schema.with_metadata(TABLE_METADATA), list[pa.RecordBatch](), 0
+    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
 
-    def __init__(self, file: Any, schema: pa.Schema) -> None:
-        self._schema = schema.with_metadata(TABLE_METADATA)
-        self.names = schema.names
-        self._writer = pq.ParquetWriter(file, self._schema, compression="zstd")
-        self._batches: list[pa.RecordBatch] = []
-        self._size = 0
+        def add(columns: dict[str, Any]) -> None:
+            nonlocal batches, size
+            batches.append(pa.RecordBatch.from_pydict(columns, schema=schema))
+            if (size := size + batches[-1].nbytes) >= _ROW_GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(batches))
+                batches, size = [], 0
 
-    def __enter__(self) -> "_Writer":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._writer:
-            self._flush()
-
-    def add(self, columns: dict[str, Any]) -> None:
-        """Each column is a list or an Arrow array."""
-        self._batches.append(pa.RecordBatch.from_pydict(columns, schema=self._schema))
-        self._size += self._batches[-1].nbytes
-        if self._size >= _ROW_GROUP_BYTES:
-            self._flush()
-
-    def _flush(self) -> None:
-        batches, self._batches, self._size = self._batches, [], 0
+        yield add
         if batches:
-            self._writer.write_table(pa.Table.from_batches(batches))
+            writer.write_table(pa.Table.from_batches(batches))

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.prompts.messages import without_nulls
@@ -22,12 +22,6 @@ _Name = Callable[[str], str]
 """Gives what the summary and the log call a row's label, field or expected value."""
 
 
-class _Metric(Protocol):
-    def add(self, answer: str | None, expected: Any, name: _Name) -> None: ...
-
-    def result(self, rows: int) -> dict[str, Any]: ...
-
-
 class Quality:
     """One task's metrics."""
 
@@ -36,7 +30,7 @@ class Quality:
         self._classes = classes
         self.example_rows = 0
         """Rows that are not scored, since the prompt's examples show them with their answers."""
-        self._metrics: dict[str, _Metric] = {}
+        self._metrics: dict[str, _LabelLists | _Json | _Text] = {}
         self._rows: Counter[str] = Counter()
         self.unreachable_rows = 0
         """Rows that expect what the task cannot answer. They count as wrong."""
@@ -98,9 +92,8 @@ class _Labels(_LabelLists):
 
     def result(self, rows: int) -> dict[str, Any]:
         commonest = self._confusions.most_common(_CONFUSIONS)
-        return super().result(rows) | {
-            "confusions": [{"expected": e, "answer": a, "rows": n} for (e, a), n in commonest]
-        }
+        confusions = [{"expected": expected, "answer": answer, "rows": n} for (expected, answer), n in commonest]
+        return super().result(rows) | {"confusions": confusions}
 
 
 class _Json:
@@ -141,7 +134,7 @@ class _Text:
         return {"exact_match": self._exact / rows, "token_f1": self._f1 / rows}
 
 
-_KINDS: dict[str, type[_Metric]] = {"labels": _Labels, "label_lists": _LabelLists, "json": _Json, "text": _Text}
+_KINDS: dict[str, Any] = {"labels": _Labels, "label_lists": _LabelLists, "json": _Json, "text": _Text}
 
 
 def _words(text: str) -> list[str]:

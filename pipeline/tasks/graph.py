@@ -34,10 +34,6 @@ class TaskGraph:
     columns: Mapping[str, Columns]
     """By task, in the job's order."""
 
-    @classmethod
-    def only(cls, task: RequestTableTask | BatchFileTask) -> Self:
-        return cls([task], {task.name: PlainColumns(task.output)})
-
     def __iter__(self) -> Iterator[RowTask]:
         return iter(self.in_order)
 
@@ -72,7 +68,7 @@ class TaskGraph:
 
     @cached_property
     def _validators(self) -> dict[Member, Validator]:
-        return {(t.name, t.item): t.validator for t in self if isinstance(t, TemplatedTask) and t.validator}
+        return {(t.name, t.item): t.validator for t in self if t.validator}
 
 
 @dataclass(frozen=True)
@@ -88,15 +84,14 @@ class _Declared:
 
 def tasks_of(job: Job, options: Options, table: Table, files: JobFiles) -> TaskGraph:
     """Raises `JobError`."""
-    if is_batch_file(job, table):
-        return TaskGraph.only(BatchFileTask(job, options, table))
     if not job.tasks:
-        return TaskGraph.only(RequestTableTask(job, options, table))
+        only = (BatchFileTask if is_batch_file(job, table) else RequestTableTask)(job, options, table)
+        return TaskGraph([only], {only.name: PlainColumns(only.output)})
     declared = {name: _declare(name, job, options, files) for name in job.tasks}
     results = {template_name(each.column): each for name, own in declared.items() for each in _results(name, own)}
     members = {name: _members(name, own, Surroundings(job, table, files, results)) for name, own in declared.items()}
     needs = {name: [each.task for each in own[0].references.values()] for name, own in members.items()}
-    in_order: list[RowTask] = [member for name in _ordered(needs) for member in members[name]]
+    in_order = [member for name in _ordered(needs) for member in members[name]]
     return TaskGraph(in_order, {name: own.columns for name, own in declared.items()})
 
 

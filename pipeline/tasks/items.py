@@ -1,7 +1,7 @@
 """A task's `for_each`: its items, and the one column that holds their answers."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,7 @@ from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.task import Task
 from prefixflow.pipeline.prompts.messages import without_nulls
 from prefixflow.pipeline.tables.names import template_name
-from prefixflow.pipeline.tasks.outputs import Answers
-from prefixflow.pipeline.tasks.task import Output
+from prefixflow.pipeline.tasks.outputs import Answers, Output
 
 _OWN_KEYS = ("labels", "schema")
 
@@ -74,7 +73,7 @@ class ItemColumn:
             parts |= zip(self._names(output), output.fields.values(), strict=True)
         parts |= {"answer": pa.string()} if self._is_text else {}
         self._nulls = dict.fromkeys(parts)
-        self.fields: Mapping[str, pa.DataType] = {task: pa.list_(pa.struct(parts.items()))}
+        self.fields: dict[str, pa.DataType] = {task: pa.list_(pa.struct(parts.items()))}
 
     def cells(self, answers: Answers) -> Sequence[Any]:
         structs = []

@@ -13,8 +13,7 @@ from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.schema_class import ClassSchema
 from prefixflow.pipeline.job.task import Task
-from prefixflow.pipeline.tasks.outputs import JsonOutput, TextOutput
-from prefixflow.pipeline.tasks.task import Output
+from prefixflow.pipeline.tasks.outputs import JsonOutput, Output, TextOutput
 from prefixflow.pipeline.templates.template import to_json
 from prefixflow.pipeline.urls import Url, without_credentials
 

@@ -9,7 +9,6 @@ import pyarrow as pa
 from prefixflow.pipeline.answers.schema import JsonSchema
 from prefixflow.pipeline.answers.structs import arrow_type, to_cell
 from prefixflow.pipeline.records import Answer
-from prefixflow.pipeline.tasks.task import Output
 
 _SPAN = pa.struct([("start", pa.int64()), ("end", pa.int64())])
 _SCORES = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float64())]))
@@ -19,11 +18,19 @@ Answers = Mapping[int | None, Answer | None]
 """A task's for one row, by item. What was left out is missing, and what ended on no answer is None."""
 
 
+class Output(Protocol):
+    """One answer as columns of the results."""
+
+    fields: dict[str, pa.DataType]
+
+    def cells(self, answer: Answer | None) -> Sequence[Any]:
+        """A value for each field. `answer` is None if the task ended, without an error, on no answer."""
+
+
 class Columns(Protocol):
     """A whole task's columns in the results."""
 
-    @property
-    def fields(self) -> Mapping[str, pa.DataType]: ...
+    fields: dict[str, pa.DataType]
 
     def cells(self, answers: Answers) -> Sequence[Any]: ...
 
@@ -43,7 +50,7 @@ class TextOutput:
 
     def __init__(self, task: str, *beside: str) -> None:
         self._beside = beside
-        self.fields: dict[str, pa.DataType] = {task: pa.string(), **{f"{task}_{n}": _BESIDE[n] for n in beside}}
+        self.fields = {task: pa.string(), **{f"{task}_{n}": _BESIDE[n] for n in beside}}
 
     def cells(self, answer: Answer | None) -> Sequence[Any]:
         if answer is None:

@@ -77,7 +77,7 @@ ROW_TEXT = "\ue000row\ue000"
 """Stands for whatever a row puts into a prompt."""
 
 
-def text_before_row(messages: Sequence[Message], tools: Sequence[Tool], chat: ChatFormat, thinks: bool = False) -> str:
+def text_before_row(messages: Sequence[Message], tools: Sequence[Tool], chat: ChatFormat, thinks: bool) -> str:
     try:
         return chat.render(messages, tools, thinks).partition(ROW_TEXT)[0]
     except RowError:

@@ -15,7 +15,6 @@ from prefixflow.pipeline.errors import JobError, RowError
 from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.sampling import SamplingSettings
 from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.prompts.chat import ChatFormat
 from prefixflow.pipeline.prompts.layout import paragraphs
 from prefixflow.pipeline.prompts.messages import Message, canonical_tools, check_messages, without_nulls
 from prefixflow.pipeline.tables.names import template_names
@@ -24,7 +23,7 @@ from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tasks.fitting.conversations import fit_conversation
 from prefixflow.pipeline.tasks.fitting.window import Window
 from prefixflow.pipeline.tasks.outputs import TextOutput
-from prefixflow.pipeline.tasks.prompt import ROW_TEXT, Program, prompt_for, text_before_row
+from prefixflow.pipeline.tasks.prompt import Program, prompt_for
 from prefixflow.pipeline.tasks.task import StandaloneTask
 from prefixflow.pipeline.templates.untyped import Untyped, is_untyped
 from prefixflow.pipeline.validation import explain
@@ -51,6 +50,7 @@ _INSTEAD = {
 
 class RequestTableTask(StandaloneTask):
     def __init__(self, job: Job, options: Options, table: Table) -> None:
+        super().__init__(job, options)
         names = template_names(table.names)
         if names and "prompt" not in names and ("messages" not in names or options.raw):
             wanted = "--raw needs a 'prompt' column" if options.raw else "a request table needs 'prompt' or 'messages'"
@@ -60,30 +60,21 @@ class RequestTableTask(StandaloneTask):
         self.columns = [name for name in _COLUMNS if name in names] + self._settings
         self.output = TextOutput(self.name, "finish_reason", *(["probability"] if "labels" in names else []))
         self.expected = "expected" if "expected" in names else None
-        self.places: dict[str, str] = {}
         self._structs = {f.name for f in table.schema_of(["labels", "schema"]) if pa.types.is_struct(f.type)}
         self._stop_is_untyped = is_untyped(table.schema_of(["stop"]).field("stop"))
         self._system = [name for name in _SYSTEM if name in names]
         _check_columns(names - template_names([*job.keep.values(), *filter(None, [job.id])]))
-        self._tools = canonical_tools(job.tools)
-        self._long_conversations = job.long_conversations
-        self._defaults, self._thinking = job.request_defaults(), job.thinking
-        self._overrides = options.sampling_overrides
         self._has_own_decoding = bool(self._settings) or bool(names & {"labels", "schema", "sampling_params"})
         self._common: Decoding | None = None
 
     def program(self, row: Row, window: Window) -> Program:
         messages, decoding = self._messages(row, window.chat.raw), self.decoding(row)
-        if self._system:
-            messages = self._with_system(messages, row, window.chat.raw)
+        messages = self._with_system(messages, row, window.chat.raw)
         own_tools = row.nested("tools")
         tools = self._tools if own_tools is None else canonical_tools(without_nulls(own_tools))
         prompt_with = partial(prompt_for, tools=tools, decoding=decoding, chat=window.chat)
         fitted = yield from fit_conversation(messages, prompt_with, self._long_conversations, window, keep_last=True)
         yield lambda: [fitted.mark(prompt_with(fitted.messages))]
-
-    def opening(self, chat: ChatFormat) -> str:
-        return text_before_row([{"role": "user", "content": ROW_TEXT}], self._tools, chat, bool(self._thinking))
 
     def decoding(self, row: Row) -> Decoding:
         if self._has_own_decoding:

@@ -33,7 +33,7 @@ from prefixflow.pipeline.tasks.fitting.window import Claim, Window
 from prefixflow.pipeline.tasks.kinds import Kind
 from prefixflow.pipeline.tasks.prompt import ROW_TEXT, Program, Prompt, prompt_for, text_before_row
 from prefixflow.pipeline.tasks.references import Reference, References, check_uses
-from prefixflow.pipeline.tasks.task import with_stand_ins
+from prefixflow.pipeline.tasks.task import RowTask, with_stand_ins
 from prefixflow.pipeline.templates.condition import Condition
 from prefixflow.pipeline.templates.template import ESCAPE, Template, to_json
 from prefixflow.pipeline.templates.untyped import as_untyped, is_untyped
@@ -49,12 +49,11 @@ class Surroundings(NamedTuple):
     """Every task's result columns, by their template names."""
 
 
-class TemplatedTask:
+class TemplatedTask(RowTask):
     def __init__(self, name: str, kind: Kind, sampling: Mapping[str, Any], around: Surroundings) -> None:
         job, table, files, _ = around
         task = job.tasks[name]
         self.name, self._kind, self.validator = name, kind, kind.validator
-        self.item: int | None = None
         self._fitting = fitting = job.fitting(name)
         check_embedder(fitting.embedder)
         self._notes = NotePrompts(fitting, kind.decoding, sampling, f"tasks.{name}")
@@ -141,14 +140,8 @@ class TemplatedTask:
     def identity(self, chat: ChatFormat) -> str:
         """A hash of everything in its prompts and its decoding that no row gives."""
         job, templates = self._job, [template.source for template in (self._system, self._prompt) if template]
-        texts = [
-            templates,
-            self._context,
-            self._guide,
-            self._examples,
-            self._tools,
-            list(map(str, self._variables.values())),
-        ]
+        variables = list(map(str, self._variables.values()))
+        texts = [templates, self._context, self._guide, self._examples, self._tools, variables]
         form = [self._layout, job.document, job.messages, job.chat_template_options, chat.raw]
         date = chat.date if self.uses_date or chat.uses_date else None
         return hashlib.sha256(to_json([texts, form, date, self._kind.decoding.stored]).encode()).hexdigest()
@@ -301,6 +294,5 @@ class TemplatedTask:
                 parts = replace(parts, document=safe(parts.document), earlier=safe(list(parts.earlier)))
             return prompt_for(lay_out(parts, self._layout), self._tools, decoding, chat)
 
-        return DocumentFitter(
-            parts, values, self._fitting, self._notes, window, partial(prompt, self._kind.decoding), prompt
-        )
+        final = partial(prompt, self._kind.decoding)
+        return DocumentFitter(parts, values, self._fitting, self._notes, window, final, prompt)

@@ -12,14 +12,13 @@ from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.sampling import hashed_seed
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.progress import counting
-from prefixflow.pipeline.prompts.chat import ChatFormat
 from prefixflow.pipeline.tables.rows import Row, read_rows
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tasks.batch_file.lines import BODY_FIELDS, BatchRequest, body_of, read_request
 from prefixflow.pipeline.tasks.fitting.conversations import fit_conversation
 from prefixflow.pipeline.tasks.fitting.window import Window
 from prefixflow.pipeline.tasks.outputs import TextOutput
-from prefixflow.pipeline.tasks.prompt import ROW_TEXT, Program, Prompt, prompt_for, text_before_row
+from prefixflow.pipeline.tasks.prompt import Program, Prompt, prompt_for
 from prefixflow.pipeline.tasks.task import StandaloneTask
 
 ID = "custom_id"
@@ -50,15 +49,10 @@ def completed_job(job: Job, options: Options, table: Table) -> Job:
 
 
 class BatchFileTask(StandaloneTask):
-    expected = None
-
     def __init__(self, job: Job, options: Options, table: Table) -> None:
+        super().__init__(job, options)
         self.columns = [name for name in (*_COLUMNS, *sorted(BODY_FIELDS)) if name in table]
         self.output = TextOutput(self.name, "finish_reason")
-        self.places: dict[str, str] = {}
-        self._long_conversations = job.long_conversations
-        self._defaults = job.request_defaults()
-        self._overrides = options.sampling_overrides
 
     def request(self, row: Row) -> BatchRequest:
         return read_request(row, self._defaults, self._overrides)
@@ -73,9 +67,6 @@ class BatchFileTask(StandaloneTask):
             prompts = [fitted.mark(prompt_with(fitted.messages))]
         yield partial(_choices, prompts, request.choices, row.cells[ID])
 
-    def opening(self, chat: ChatFormat) -> str:
-        return text_before_row([{"role": "user", "content": ROW_TEXT}], (), chat)
-
     def decoding(self, row: Row) -> Decoding:
         return self.request(row).decoding
 
@@ -84,9 +75,8 @@ def _choices(prompts: list[Prompt], count: int, custom_id: object) -> Iterator[P
     """A choice draws with its seed XOR its number, so seeds that are close would share samples unless spread out."""
     repeats = Counter[str]()
     for prompt in prompts:
-        if (
-            prompt.decoding.seed is None and repeats[prompt.text]
-        ):  # The line's own seed would give the same sample again.
+        # The line's own seed would give the same sample again.
+        if prompt.decoding.seed is None and repeats[prompt.text]:
             prompt = _reseeded(prompt, custom_id, repeats[prompt.text])
         repeats[prompt.text] += 1
         yield prompt

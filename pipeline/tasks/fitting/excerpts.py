@@ -1,7 +1,5 @@
 """A long text made short: its ends, or the chunks that best match a query."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from prefixflow.pipeline.job.fitting import FittingSettings
@@ -12,22 +10,20 @@ GAP = "\n\n[...]\n\n"
 """Stands where text was left out."""
 _RETRIEVED_CHUNK_TOKENS = 256
 
-
-class Excerpt(NamedTuple):
-    text: str
-    dropped_tokens: int
+Excerpt = tuple[str, int]
+"""The text, and the tokens that it lost."""
 
 
 def truncate(text: str, room: int, keep: str, window: Window) -> Excerpt:
     count, tokenizer = window.count, window.chat.tokenizer
     if count(text) <= room:
-        return Excerpt(text, 0)
+        return text, 0
     budget = max(2, room - count(GAP) - 2)
     head_tokens = {"head": budget, "tail": 0, "both": (budget + 1) // 2}[keep]
     head = text[: head_end(tokenizer, text, head_tokens)] if head_tokens else ""
     tail = text[tail_start(tokenizer, text, budget - head_tokens) :] if head_tokens < budget else ""
     gap = GAP.lstrip() if not head else GAP.rstrip() if not tail else GAP
-    return Excerpt(head + gap + tail, count(text) - count(head) - count(tail))
+    return head + gap + tail, count(text) - count(head) - count(tail)
 
 
 def retrieve(text: str, query: str, room: int, usual_room: int, settings: FittingSettings, window: Window) -> Excerpt:
@@ -49,7 +45,7 @@ def retrieve(text: str, query: str, room: int, usual_room: int, settings: Fittin
     while count(excerpt := _arranged(text, best, settings.retrieve_order)) > room:
         best.pop()
     kept = sum(count(span.of(text).strip()) for span in united(sorted(best)))
-    return Excerpt(excerpt, max(0, count(text) - kept))
+    return excerpt, max(0, count(text) - kept)
 
 
 def _arranged(text: str, best: list[Span], order: str) -> str:

@@ -62,7 +62,7 @@ def may_find_nothing(settings: FittingSettings, template: str, answer: Decoding)
 
 def fields_of(answer: Decoding) -> list[str]:
     """The values that a schema asks for, in words."""
-    return list(dict.fromkeys(field for part in _parts(answer) for field in _own_fields(part)))
+    return list(dict.fromkeys(field for part in subschemas(answer.json_schema or {}) for field in _own_fields(part)))
 
 
 def wants_number(answer: Decoding) -> bool:
@@ -76,11 +76,7 @@ def _is_choice(answer: Decoding) -> bool:
 
 
 def _types(answer: Decoding) -> set[str]:
-    return {kind for part in _parts(answer) if "enum" not in part for kind in types_of(part)}
-
-
-def _parts(answer: Decoding) -> Iterator[JsonSchema]:
-    return subschemas(answer.json_schema or {})
+    return {kind for part in subschemas(answer.json_schema or {}) if "enum" not in part for kind in types_of(part)}
 
 
 def _own_fields(part: JsonSchema) -> Iterator[str]:

@@ -30,12 +30,7 @@ def _index_words(chunks: list[str]) -> Scorer:
     index = bm25s.BM25()
     # An index needs a word, and no query has the blank one.
     index.index([terms(chunk) or [" "] for chunk in chunks], show_progress=False)
-
-    def score(query: str) -> NDArray[np.float32]:
-        scores: NDArray[np.float32] = index.get_scores_from_ids(index.get_tokens_ids(terms(query)))
-        return scores
-
-    return score
+    return lambda query: index.get_scores_from_ids(index.get_tokens_ids(terms(query)))
 
 
 def _index_embeddings(name: str, chunks: list[str]) -> Scorer:
