@@ -2,9 +2,10 @@
 
 import errno
 import logging
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_chain, wait_fixed
 
 from prefixflow.pipeline.errors import RunError, TransientError
 
@@ -16,16 +17,16 @@ _LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, 
 
 def retrying(step: Callable[[], None]) -> None:
     """What Prefect does for a shard's task, for a step outside of one."""
-    for seconds in RETRY_SECONDS:
-        try:
-            return step()
-        except TransientError as error:
-            warn_of_retry(error)
-        time.sleep(seconds)
-    return step()
+    Retrying(
+        retry=retry_if_exception_type(TransientError),
+        wait=wait_chain(*map(wait_fixed, RETRY_SECONDS)),
+        stop=stop_after_attempt(len(RETRY_SECONDS) + 1),
+        before_sleep=lambda state: warn_of_retry(state.outcome and state.outcome.exception()),
+        reraise=True,
+    )(step)
 
 
-def warn_of_retry(error: Exception) -> None:
+def warn_of_retry(error: object) -> None:
     logger.warning("%s. Trying again.", error)
 
 

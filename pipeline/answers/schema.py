@@ -86,7 +86,7 @@ def _check_size(root: JsonSchema) -> None:
 
 
 def _held(part: JsonSchema) -> list[JsonSchema]:
-    """The schemas directly inside one."""
+    """The schemas directly inside one, which may be malformed: `referencing` then fails with Python's own errors."""
     held = [part[keyword] for keyword in _HOLDS_ONE.split() if keyword in part]
     held += [list(named.values()) for keyword in _HOLDS_NAMED.split() if isinstance(named := part.get(keyword), dict)]
     return [one for each in held for one in (each if isinstance(each, list) else [each]) if isinstance(one, dict)]
@@ -121,7 +121,10 @@ def subschemas(schema: JsonSchema) -> Iterator[JsonSchema]:
 
 
 def resolve(part: Any, root: JsonSchema, inside: tuple[str, ...]) -> tuple[JsonSchema, tuple[str, ...]]:
-    """`part` with its `$ref` followed, and the references now entered. One that recurs gives the schema of anything."""
+    """`part` with its `$ref` followed, and the references now entered. One that recurs gives the schema of anything.
+
+    So does one into a list, which `referencing` would follow, and so change the type of a column in the results.
+    """
     while isinstance(part, dict) and (reference := part.get("$ref")) and isinstance(reference, str):
         if reference in inside:
             return {}, inside

@@ -8,6 +8,8 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from more_itertools import chunked
+
 from prefixflow.pipeline.answers.decoding import load_decoding
 from prefixflow.pipeline.answers.scores import dump_scores, load_scores
 from prefixflow.pipeline.caches.database import CacheSettings, Database
@@ -73,9 +75,7 @@ class ResultStore:
 
         def query(connection: sqlite3.Connection) -> Stored:
             found: Stored = {}
-            ordered = sorted(set(filter(None, keys)))
-            for start in range(0, len(ordered), _KEYS_A_QUERY):
-                some = ordered[start : start + _KEYS_A_QUERY]
+            for some in chunked(sorted(set(filter(None, keys))), _KEYS_A_QUERY):
                 for values in connection.execute(
                     f"SELECT {', '.join(StoredAnswer._fields)} FROM results WHERE key IN ({', '.join('?' * len(some))})"
                     " AND created >= ? AND (expires IS NULL OR expires > ?)",

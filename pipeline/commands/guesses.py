@@ -26,7 +26,6 @@ _LABEL_NAME = re.compile(r"label|class|categor|topic|kind|type|intent|sentiment"
 class Guesses:
     id: str | None
     document: str | None
-    """In characters, among the first rows."""
     messages: str | None
     awaits_answer: bool
     """Whether every conversation ends with a user's turn."""

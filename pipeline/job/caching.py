@@ -15,7 +15,7 @@ DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(s|m|h|d|w|(?:second|minute|hour|day|we
 
 
 def duration_seconds(value: Any) -> Any:
-    """`30d` or `12 hours` as seconds. Raises `ValueError`."""
+    """`30d` or `12 hours` as seconds; pydantic's `timedelta` refuses `12h` and `90m`. Raises `ValueError`."""
     if not isinstance(value, str):
         return value
     if not (found := DURATION.fullmatch(value.strip())):

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from more_itertools import constrained_batches
 
 from prefixflow.engine.tree import shareable_length
 from prefixflow.pipeline.records import TOKEN_BYTES, Request, schema_of, to_table
@@ -31,16 +32,9 @@ def with_shared(requests: Iterable[Request]) -> Iterator[tuple[Request, int]]:
 
 def write_requests(file: BinaryIO, requests: Iterable[Request]) -> None:
     """In small row groups, so that many such files can be read side by side."""
+    coded = ((request, shared, request.prompt[shared * TOKEN_BYTES :]) for request, shared in with_shared(requests))
     with pq.ParquetWriter(file, _STORED, compression="zstd", write_statistics=False) as writer:
-        group: list[tuple[Request, int, bytes]] = []
-        size = 0
-        for request, shared in with_shared(requests):
-            group.append((request, shared, request.prompt[shared * TOKEN_BYTES :]))
-            size += len(group[-1][2])
-            if len(group) == _GROUP_REQUESTS or size >= _GROUP_BYTES:
-                writer.write_table(_table(group))
-                group, size = [], 0
-        if group:
+        for group in constrained_batches(coded, _GROUP_BYTES, _GROUP_REQUESTS, lambda each: len(each[2]), strict=False):
             writer.write_table(_table(group))
 
 
@@ -53,7 +47,7 @@ def read_requests(path: Path) -> Iterator[Request]:
                 yield Request(**values, prompt=prompt)
 
 
-def _table(group: list[tuple[Request, int, bytes]]) -> pa.Table:
+def _table(group: Iterable[tuple[Request, int, bytes]]) -> pa.Table:
     requests, shared, tokens = zip(*group, strict=True)
     columns = [*to_table(requests, _SCHEMA).columns, pa.array(shared, pa.int64()), pa.array(tokens, pa.large_binary())]
     return pa.table(columns, schema=_STORED)

@@ -1,7 +1,7 @@
 """Plans a round: every request of every task in one tree order, with the totals."""
 
 import sys
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
+from more_itertools import consume
 from numpy.typing import NDArray
 
 from prefixflow.engine.step import Indices
@@ -92,7 +93,7 @@ def plan_round(
 def first_round(builder: RequestBuilder, sources: Sequence[Source] = ()) -> tuple[RoundPlan, Failures]:
     """Plan the first round for its totals alone."""
     failures = Failures()
-    sinks = Sinks(failures.add, failures.add, lambda left, _: deque[Ordered](maxlen=0).extend(left))
+    sinks = Sinks(failures.add, failures.add, lambda left, _: consume(left))
     with TemporaryDirectory(prefix="prefixflow-") as scratch:
         return plan_round(builder, Path(scratch), sinks, sources), failures
 

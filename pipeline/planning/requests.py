@@ -44,7 +44,10 @@ class Encoder:
         self._chat, self._labels = window.chat, LabelFitter(window.chat.tokenizer)
 
     def batches(self, drafts: Iterable[Draft]) -> Iterator[list[Request | Answer]]:
-        """Each draft as a request that is ready to run, or as the answer that refuses it or puts it off."""
+        """Each draft as a request that is ready to run, or as the answer that refuses it or puts it off.
+
+        No draft is read ahead of its batch, as `constrained_batches` would: the planner keeps only one batch's drafts.
+        """
         batch: list[Draft] = []
         size, seeds = 0, _Seeds(self._seeds)
         for draft in drafts:

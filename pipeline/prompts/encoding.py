@@ -6,11 +6,12 @@ keep the tokens that it has alone. A prompt with a cut that fails the check is e
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import AnyStr
 
 import numpy as np
+from more_itertools import constrained_batches
 
 from prefixflow.engine.tree import Tokens
 from prefixflow.pipeline.prompts.tokenizer import WORD_END, Tokenizer
@@ -67,7 +68,8 @@ def _encode_sorted(tokenizer: Tokenizer, texts: list[str]) -> list[Tokens]:
         for text, own in zip(texts, spans, strict=True)
         for start, end in own
     ]
-    encoded = (tokens for group in _groups(pieces) for tokens in _encode_pieces(tokenizer, group))
+    groups = constrained_batches(pieces, _CHARACTERS_AT_ONCE, get_len=lambda piece: len(piece[1]), strict=False)
+    encoded = (tokens for group in groups for tokens in _encode_pieces(tokenizer, group))
     results = []
     path: list[tuple[int, Tokens | None]] = []
     for text, own in zip(texts, spans, strict=True):
@@ -102,16 +104,7 @@ def _cuts(texts: list[str]) -> list[int]:
     return [end if end >= _LEAST_SHARED else 0 for end in ends]
 
 
-def _groups(pieces: list[tuple[str, str]]) -> Iterator[list[tuple[str, str]]]:
-    first = size = 0
-    for end, (_, text) in enumerate(pieces, 1):
-        size += len(text)
-        if size >= _CHARACTERS_AT_ONCE or end == len(pieces):
-            yield pieces[first:end]
-            first, size = end, 0
-
-
-def _encode_pieces(tokenizer: Tokenizer, pieces: list[tuple[str, str]]) -> list[Tokens | None]:
+def _encode_pieces(tokenizer: Tokenizer, pieces: Sequence[tuple[str, str]]) -> list[Tokens | None]:
     """The tokens of each piece behind its context, or None if the two do not part cleanly."""
     contexts = list({context for context, _ in pieces})
     alone = dict(zip(contexts, tokenizer.encode_many(contexts), strict=True))

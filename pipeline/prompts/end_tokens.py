@@ -1,8 +1,9 @@
 """Which tokens end an answer. Many a fine-tune's generation config names only those of its base model."""
 
 from collections.abc import Collection, Mapping
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any
+
+from more_itertools import longest_common_prefix
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -17,7 +18,7 @@ def missing_end_tokens(
     """What the tokenizer and the chat template end a turn with, unless a `named` token already ends it."""
     last, earlier = (_closing(tokenizer, turns, template_options) for turns in (_TURNS, [*_TURNS, _TURNS[0]]))
     # Phi closes every turn, and then the whole text. gpt-oss closes the last turn in another way than earlier ones.
-    common = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(last, earlier, strict=False))]
+    common = list(longest_common_prefix([last, earlier]))
     closing = common or last or earlier[:1]
     if any(token in named for token in closing):
         return set()

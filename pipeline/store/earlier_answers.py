@@ -3,11 +3,14 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
-from prefixflow.pipeline.records import Answer, Origin, Request
+from prefixflow.pipeline.records import Answer, Request
 from prefixflow.pipeline.store.answer_files import in_input_order, read_stats
 from prefixflow.pipeline.worker_stats import WorkerStats
+
+_identity = attrgetter("row", "task", "item", "choice", "stage", "chunk_start", "chunk_end")
 
 
 class EarlierAnswers:
@@ -46,15 +49,3 @@ class EarlierAnswers:
             self._read.setdefault(_identity(answer), deque()).append(answer)
             self._last_row = answer.row
             self._unused_tokens += answer.computed_tokens + answer.decode_tokens
-
-
-def _identity(request: Origin) -> tuple[object, ...]:
-    return (
-        request.row,
-        request.task,
-        request.item,
-        request.choice,
-        request.stage,
-        request.chunk_start,
-        request.chunk_end,
-    )

@@ -85,6 +85,7 @@ def _first(rows: Iterable[tuple[int, _Cells]]) -> list[tuple[int, _Cells]]:
 
 
 def _find_separator(path: Path, encoding: str | None, columns: list[str] | None) -> str:
+    """CleverCSV only ranks the signs, since its own detector cuts one column of prose at its commas."""
     from clevercsv.detect_pattern import pattern_score  # Slow to import.
     from clevercsv.dialect import SimpleDialect
 

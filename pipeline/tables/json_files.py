@@ -56,7 +56,10 @@ def _lines(path: Path, encoding: str | None) -> Iterator[Record]:
 
 
 def _items(path: Path, encoding: str | None) -> Iterator[Record]:
-    """An item at a time, by the parser that reads the lines, so that both forms give the same values."""
+    """An item at a time, by the parser that reads the lines, so that both forms give the same values.
+
+    ijson does not: it refuses NaN and integers beyond 64 bits, and turns a lone surrogate into a question mark.
+    """
     decoder, count, start = json.JSONDecoder(), 0, 0
     with open_text(path, encoding) as file:
         text = file.read(_BUFFER).lstrip()[1:].lstrip()

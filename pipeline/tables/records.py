@@ -3,9 +3,11 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+from more_itertools import constrained_batches
 
 from prefixflow.pipeline.tables.mixed import numbers_field
 from prefixflow.pipeline.tables.source import BATCH_BYTES, BATCH_ROWS, FAULT, LINE
@@ -30,18 +32,10 @@ class RecordSource:
         self.schema = _schema_of(read()) if schema is None else schema
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        records: list[Record] = []
-        size = 0
-        for record in self._read():
-            records.append(record)
-            size += record.size
-            if len(records) == BATCH_ROWS or size >= BATCH_BYTES:
-                yield self._batch(records, columns)
-                records, size = [], 0
-        if records:
+        for records in constrained_batches(self._read(), BATCH_BYTES, BATCH_ROWS, attrgetter("size"), strict=False):
             yield self._batch(records, columns)
 
-    def _batch(self, records: list[Record], columns: Sequence[str]) -> pa.RecordBatch:
+    def _batch(self, records: Sequence[Record], columns: Sequence[str]) -> pa.RecordBatch:
         arrays: dict[str, Any] = {
             LINE: pa.array([record.line for record in records], pa.int64()),
             FAULT: pa.array([record.fault for record in records], pa.string()),

@@ -2,6 +2,8 @@
 
 import re
 
+from more_itertools import ilen, longest_common_prefix
+
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\s*\n\s*")
 _CONTEXT_WORDS = 8
 
@@ -18,5 +20,4 @@ def differing_parts(first: str, second: str) -> tuple[str, str]:
 
 
 def _spare_words(one: list[str], other: list[str]) -> int:
-    same = [*(word == twin for word, twin in zip(one, other, strict=False)), False]
-    return max(0, same.index(False) - _CONTEXT_WORDS)
+    return max(0, ilen(longest_common_prefix([one, other])) - _CONTEXT_WORDS)

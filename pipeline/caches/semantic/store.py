@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from more_itertools import chunked
 
 from prefixflow.pipeline.caches.database import CacheSettings, Database
 from prefixflow.pipeline.caches.semantic.embedder import Cells, Vectors
@@ -85,9 +86,9 @@ class NeighborStore:
         held, size = index.numbers(), int(np.prod(shape)) * _VECTOR.itemsize
         gone, new = sorted(held - wanted), sorted(wanted - held)
         index.remove(gone)
-        for start in range(0, len(new), _ROWS_A_QUERY):
+        for some in chunked(new, _ROWS_A_QUERY):
             statement = f"SELECT id, vector FROM neighbors WHERE {_AMONG} AND length(vector) = {size}"
-            if rows := self._select(statement, new[start : start + _ROWS_A_QUERY]):
+            if rows := self._select(statement, some):
                 vectors = np.frombuffer(b"".join(vector for _, vector in rows), _VECTOR).astype(np.float32)
                 index.add([number for number, _ in rows], vectors.reshape(-1, *shape))
         if len(gone) + len(new) >= _CHANGES_TO_SAVE:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
 
-from cachetools import LRUCache
+from cachetools import LRUCache, cachedmethod
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.answers.thoughts import ThoughtFitter
@@ -46,11 +46,9 @@ class Window:
         """The tokens of a user's text."""
         return self._count(self.chat.tokenizer.escape(text))
 
+    @cachedmethod(lambda self: self._chunks, key=lambda _, text, budget, overlap: (key_of(text), budget, overlap))
     def chunks(self, text: str, budget: int, overlap: int) -> list[Span]:
-        key = key_of(text), budget, overlap
-        if key not in self._chunks:
-            self._chunks[key] = list(split(self.chat.tokenizer, text, budget, overlap))
-        return self._chunks[key]
+        return list(split(self.chat.tokenizer, text, budget, overlap))
 
     def scorer(self, text: str, chunks: list[Span], embedder: str | None) -> Scorer:
         key = key_of(text), hash(tuple(chunks)), embedder
@@ -110,8 +108,6 @@ class Window:
         start = 0 if self.chat.has_template else len(self.chat.tokenizer.start_tokens)
         return self.size - start - self.answer_tokens(prompt.decoding)
 
+    @cachedmethod(lambda self: self._counts, key=lambda _, escaped: key_of(escaped))
     def _count(self, escaped: str) -> int:
-        key = key_of(escaped)
-        if key not in self._counts:
-            self._counts[key] = self.chat.tokenizer.count(escaped)
-        return self._counts[key]
+        return self.chat.tokenizer.count(escaped)

@@ -58,6 +58,7 @@ def test_sampled_answers_of_a_random_model_are_all_valid(make_job, run):
         (record(a={"type": "string", "maxLenght": 3}), "maxLength"),
         (record(a={"type": "string", "nullable": True}), '"null"'),
         (record(a={"type": "text"}), r"\$\.properties\.a\.type"),
+        ({"properties": 3, "allOf": 3}, "not a valid JSON Schema"),
         (record(a={"$ref": "#/$defs/missing"}), "missing"),
         (record(a={"$ref": "https://schemas.invalid/a.json"}), "outside the schema"),
         ({"type": "string", "pattern": "(a"}, "pattern"),

@@ -146,7 +146,7 @@ def test_a_worker_that_dies_among_follow_ups_loses_nothing(job_of, run, monkeypa
         follow(self, requests, released)
 
     monkeypatch.setattr(Engine, "follow", dying)
-    monkeypatch.setattr("prefixflow.pipeline.retries.time.sleep", lambda _: None)
+    monkeypatch.setattr("prefixflow.pipeline.retries.RETRY_SECONDS", (0,) * 5)
     result = run(job, kv_memory=500 * slot_bytes(job))
     assert result.ok and result.results["why"].equals(whole.results["why"]) and next(calls) > fatal_step
 
