@@ -3,7 +3,6 @@
 import datetime
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -18,14 +17,11 @@ from pydantic import (
 )
 
 from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.job.sampling import as_list
 from prefixflow.pipeline.tables.reading import ReadingSettings
-from prefixflow.pipeline.validation import PathText, Settings, explain
+from prefixflow.pipeline.validation import PathText, Settings, explain, path_as_text
 
 ExportFormat = Literal["jsonl", "csv", "xlsx"]
-
-
-def _one_or_many(value: Any) -> Any:
-    return [value] if isinstance(value, str | Path) else value
 
 
 class _Flags(Settings):
@@ -40,7 +36,7 @@ class _Flags(Settings):
 
 
 class Pricing(_Flags):
-    price: Annotated[Sequence[PathText], BeforeValidator(_one_or_many)] = ()
+    price: Annotated[Sequence[PathText], BeforeValidator(as_list), BeforeValidator(path_as_text)] = ()
     hourly_price: PositiveFloat | None = None
 
 
@@ -66,7 +62,7 @@ class Options(_Flags, ReadingSettings):
     ray_address: str | None = None
     max_failed: str = "0"
     retry_failed: bool = False
-    export: Annotated[Sequence[ExportFormat], BeforeValidator(_one_or_many)] = ()
+    export: Annotated[Sequence[ExportFormat], BeforeValidator(as_list)] = ()
 
     @property
     def uses_ray(self) -> bool:
@@ -87,15 +83,11 @@ class Options(_Flags, ReadingSettings):
         return failed_rows <= int(self.max_failed)
 
     @model_validator(mode="after")
-    def _ray_picks_the_cards(self) -> Self:
+    def _ray_picks_cards_and_isolates(self) -> Self:
         if self.uses_ray and ":" in (self.device or ""):
             raise ValueError("with several workers, pass --device cuda and pick the cards with CUDA_VISIBLE_DEVICES")
         if self.uses_ray and self.device == "mps":
             raise ValueError("--device mps takes one worker, without Ray")
-        return self
-
-    @model_validator(mode="after")
-    def _ray_always_isolates(self) -> Self:
         if self.uses_ray and self.isolate == "off":
             raise ValueError("--isolate off cannot go with --workers or --ray-address: each Ray worker is a process")
         return self

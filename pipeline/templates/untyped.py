@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Callable, Iterable
 from decimal import Decimal
+from functools import partialmethod
 from typing import Any, NoReturn
 
 import pyarrow as pa
@@ -39,18 +40,6 @@ class Untyped(str):
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    def __lt__(self, other: object) -> bool:
-        return self._compare(operator.lt, other)
-
-    def __le__(self, other: object) -> bool:
-        return self._compare(operator.le, other)
-
-    def __gt__(self, other: object) -> bool:
-        return self._compare(operator.gt, other)
-
-    def __ge__(self, other: object) -> bool:
-        return self._compare(operator.ge, other)
-
     def __add__(self, other: object) -> str:
         if isinstance(other, str) and not (isinstance(other, Untyped) and None not in map(_meaning, (self, other))):
             return str.__add__(self, other)
@@ -68,6 +57,11 @@ class Untyped(str):
         if isinstance(other, int | float):
             raise TypeError(f"the cell {self[:40]!r} is not a number")
         return order(str(self), str(other))
+
+    __lt__ = partialmethod(_compare, operator.lt)
+    __le__ = partialmethod(_compare, operator.le)
+    __gt__ = partialmethod(_compare, operator.gt)
+    __ge__ = partialmethod(_compare, operator.ge)
 
 
 def _meaning(text: str) -> Decimal | int | None:
