@@ -31,7 +31,7 @@ class EarlierAnswers:
         found = []
         for request in requests:
             answer = answers.popleft() if (answers := self._read.get(_identity(request))) else None
-            if answer and (self._with_errors or not answer.error_code):
+            if answer and not answer.is_waiting and (self._with_errors or not answer.error_code):
                 self._unused_tokens -= answer.computed_tokens + answer.decode_tokens
                 found.append(replace(answer, order=request.order, is_follow_up=False))
         self._read = {key: answers for key, answers in self._read.items() if answers and answers[0].row >= request.row}

@@ -3,6 +3,9 @@ import pytest
 
 from prefixflow.engine.errors import RequestError
 from prefixflow.pipeline.backends.engine.worker import Worker
+from prefixflow.pipeline.records import Answer, Request
+from prefixflow.pipeline.store.answer_files import answer_table, write_answers
+from prefixflow.pipeline.store.earlier_answers import EarlierAnswers
 from tests.pipeline.oracle import nested_prompts
 from tests.pipeline.tasks.fitting.texts import report
 
@@ -51,3 +54,10 @@ def test_retry_of_a_long_document_redoes_its_failed_chunk_and_what_follows(make_
     assert meter.tokens - spent == (redone["computed_tokens"] + redone["decode_tokens"]).sum()
     assert result.summary["forward_tokens"] == meter.tokens
     assert result.summary["amortized_tokens"] == pytest.approx(result.summary["computed_tokens"])
+
+
+def test_a_request_that_only_waited_in_a_retired_round_has_no_earlier_answer(tmp_path):
+    waited, answered = Answer(order=0, row=0, task="t", is_waiting=True), Answer(order=1, row=1, task="t", text="a")
+    write_answers(file := tmp_path / "settled.parquet", answer_table([waited, answered]), ())
+    requests = [Request(order=n, row=n, task="t", decoding="{}", max_tokens=1, seed=0, prompt=b"") for n in range(2)]
+    assert EarlierAnswers([file], with_errors=False)(requests, None) == [answered]
