@@ -1,8 +1,9 @@
-"""Requests and their answers, as they pass between the layers and as a run folder stores them."""
+"""Requests, their answers and what those took, as they pass between the layers and as a run stores them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -143,6 +144,46 @@ class Answer(Origin):
             self.prompt_tokens = self.computed_tokens = self.cached_tokens = self.skipped_tokens = 0
             self.truncated_tokens, self.cache = 0, "none"
             self.span, self.used_spans, self.used_lengths = None, [], []
+
+
+@dataclass(kw_only=True)
+class WorkerStats:
+    attempt: str
+    worker: int
+    attention: str = ""
+    forward: str = ""
+    load_seconds: float = 0.0
+    engine_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    """Of the engine's: each step is divided by its tokens."""
+    discarded_tokens: int = 0
+    """Tokens that went through the model, but belong to no stored answer."""
+    graph_steps: int = 0
+    eager_steps: int = 0
+
+    def blank(self) -> "WorkerStats":
+        """Of the same worker, with nothing spent."""
+        return WorkerStats(attempt=self.attempt, worker=self.worker, attention=self.attention, forward=self.forward)
+
+
+_SUMMED = ("load_seconds", "engine_seconds", "decode_seconds", "discarded_tokens", "graph_steps", "eager_steps")
+
+
+def summed(stats: Iterable[WorkerStats]) -> list[WorkerStats]:
+    """One for each worker of each attempt."""
+    sums: dict[tuple[str, int], WorkerStats] = {}
+    for each in stats:
+        total = sums.get(key := (each.attempt, each.worker)) or each.blank()
+        sums[key] = replace(total, **{name: getattr(total, name) + getattr(each, name) for name in _SUMMED})
+    return list(sums.values())
+
+
+def elapsed(stats: Iterable[WorkerStats], phase: Literal["load_seconds", "engine_seconds"]) -> float:
+    """Workers run side by side and attempts one after another, so each attempt counts its slowest worker."""
+    slowest: defaultdict[str, float] = defaultdict(float)
+    for each in summed(stats):
+        slowest[each.attempt] = max(slowest[each.attempt], getattr(each, phase))
+    return sum(slowest.values())
 
 
 TOKEN_BYTES = 4

@@ -7,23 +7,17 @@ from typing import NamedTuple, Protocol
 from prefixflow.pipeline.caches.database import PrefixSettings
 from prefixflow.pipeline.models.model import Model
 from prefixflow.pipeline.planning.shards import Shard
-from prefixflow.pipeline.records import Answer, Request
-from prefixflow.pipeline.worker_stats import WorkerStats
+from prefixflow.pipeline.records import Answer, Request, WorkerStats
 
 
 class Work(Protocol):
     """A round, as its back end sees it. Shards and their requests are in tree order."""
 
-    @property
-    def shards(self) -> Sequence[Shard]: ...
-
-    @property
-    def pending(self) -> Sequence[int]:
-        """The shards to answer."""
-
-    @property
-    def common_tokens(self) -> int:
-        """What all requests begin with."""
+    shards: list[Shard]
+    pending: list[int]
+    """The shards to answer."""
+    common_tokens: int
+    """What all requests begin with."""
 
     def take(self, shard: int) -> list[Request]:
         """Each of them must get one answer, which may be an error."""
@@ -42,9 +36,8 @@ class Progress(NamedTuple):
 class Dispatch(Protocol):
     """A round under way."""
 
-    @property
-    def order(self) -> Sequence[int]:
-        """The pending shards, about as they will finish."""
+    order: list[int]
+    """The pending shards, about as they will finish."""
 
     def advance(self) -> Progress:
         """Hand out work, and wait for news. It retries what it can. After a `TransientError` it is called again."""
@@ -60,15 +53,10 @@ class Workers(Protocol):
 class Backend(Protocol):
     """Making one loads no weights and sends no request."""
 
-    @property
-    def model(self) -> Model: ...
-
-    @property
-    def loads_apart(self) -> bool:
-        """Whether its workers get ready while this process goes on."""
+    model: Model
 
     def start(self, attempt: str, prefixes: PrefixSettings | None) -> AbstractContextManager[Workers]:
-        """`attempt` goes into its answers and stats. `prefixes` is where it may keep KV for later runs."""
+        """It does not wait. `attempt` goes into its answers and stats. `prefixes` is where it may keep KV."""
 
     def answer_alone(self, requests: list[Request]) -> list[Answer]:
         """A few requests outside of any round, which may be of several tenants."""

@@ -21,7 +21,7 @@ class ResultCache:
     def __init__(
         self, job: Job, builder: RequestBuilder, settings: CacheSettings, answer_alone: AnswerAlone | None = None
     ) -> None:
-        """For one model. Without its back end it only looks for exact answers: it starts no cache, and loads no model."""
+        """For one model. Without its back end it only looks for exact answers, and starts no cache or model."""
         self._builder, self._settings = builder, settings
         self._database = Database(settings.folder, create=bool(answer_alone))
         self._model = model = as_cached(builder.model, self._database)

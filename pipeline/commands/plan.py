@@ -11,17 +11,22 @@ from typing import Any
 
 from prefixflow.pipeline.advice.warnings import job_warnings, price_warnings
 from prefixflow.pipeline.caches.result_cache import ResultCache
+from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.options import Options, Pricing
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.models.model import Model
+from prefixflow.pipeline.planning.builder import RequestBuilder
+from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.failures import Failures
 from prefixflow.pipeline.planning.planner import Counts, RoundPlan, first_round
-from prefixflow.pipeline.planning.shown import prompts_of
+from prefixflow.pipeline.planning.row_state import Waiting
 from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.prices.catalog import load_prices
 from prefixflow.pipeline.prices.forecast import forecast, provider_chats
 from prefixflow.pipeline.prompts.provider import ProviderChat, RoughTokenizer
+from prefixflow.pipeline.records import Answer, Request
 from prefixflow.pipeline.run.checked_job import check_job, models_of
+from prefixflow.pipeline.tasks.prompt import Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +103,7 @@ def plan_job(
     stand_in = Model(name="", version="", chat=next(iter(chats.values()), ProviderChat(RoughTokenizer(), checked.date)))
     models = models_of(checked.backends()) if has_model else dict.fromkeys(checked.tasks.columns, stand_in)
     builder = checked.builders(models)[0]
-    prompts = None if show is None else prompts_of(builder, show)
+    prompts = None if show is None else _prompts_of(builder, show)
     uses_cache = given.cache == "all" and has_model
     with closing(ResultCache(job, builder, checked.cache_settings)) if uses_cache else nullcontext() as cache:
         plan, failures = first_round(builder, cache.sources(0) if cache else ())
@@ -152,3 +157,29 @@ def _task(name: str, counts: Counts) -> dict[str, Any]:
 
 def _kv_bytes(traffic: Traffic, per_token: int) -> dict[str, int]:
     return {"least": traffic.kv_tokens(1) * per_token, "full_batch": traffic.kv_tokens(_FULL_BATCH) * per_token}
+
+
+def _prompts_of(builder: RequestBuilder, index: int) -> list[dict[str, Any]]:
+    """One row's, exactly as the model gets them."""
+    row = None
+    for row in builder.input.rows():
+        if row.index == index:
+            break
+    else:
+        rows = row.index + 1 if row else 0
+        raise JobError(f"--show: there is no row {index}; the input has {rows:,} rows, counted from 0")
+    drafts = list(builder.drafter.drafts([row]))
+    records = [record for batch in builder.encoder.batches(drafts) for record in batch]
+    return [_shown(builder, draft, record) for draft, record in zip(drafts, records, strict=True)]
+
+
+def _shown(builder: RequestBuilder, draft: Draft, record: Request | Answer) -> dict[str, Any]:
+    """For a request that is refused or waits, the tokens are those that the model would get."""
+    prompt = draft.prompt.likely if isinstance(draft.prompt, Waiting) else draft.prompt
+    text, ids = None, []
+    if isinstance(prompt, Prompt):
+        text = builder.model.chat.tokenizer.unescape(prompt.text)
+        ids = (record.tokens() if isinstance(record, Request) else builder.encoder.tokens([prompt.text])[0]).tolist()
+    stage = "waiting" if isinstance(draft.prompt, Waiting) else record.stage
+    error = record.error if isinstance(record, Answer) else None
+    return {"task": record.task, "item": record.item, "stage": stage, "text": text, "token_ids": ids, "error": error}

@@ -19,14 +19,8 @@ class FollowUpEstimator:
 
     def of(self, moves: list[Move]) -> tuple[list[Move], int]:
         """The moves with their estimates, and the KV slots that the largest follow-up takes: 0 if none would share."""
-        prompts = (
-            prompt
-            for task, _, own in moves
-            if task.name in self._needed
-            for prompt in own
-            if isinstance(prompt, Prompt)
-        )
-        first = next((prompt for prompt in prompts if prompt.stage == "answer"), None)
+        needed = (prompt for task, _, own in moves if task.name in self._needed for prompt in own)
+        first = next((prompt for prompt in needed if isinstance(prompt, Prompt) and prompt.stage == "answer"), None)
         previous, hold, estimated = first.text if first else "", 0, []
         for move in moves:
             if not (isinstance(move.prompts[0], Waiting) and (likely := self._likely(move))):

@@ -65,16 +65,15 @@ class RowState:
                 self._answers[task.name][task.item] = None
 
     def _has_ended(self, task: RowTask, answers: list[Answer]) -> bool:
-        is_supported = (
-            answers[0].stage == "answer" and not answers[0].error_code and task.supports(self._row, answers[0])
-        )
+        is_final = answers[0].stage == "answer"
+        is_supported = is_final and not answers[0].error_code and task.supports(self._row, answers[0])
         if is_supported and task.name in self._tasks.needed:
             answers = self._tasks.validated(answers)
         if failed := next((answer for answer in answers if answer.error_code), None):
             self._failures.setdefault(task.name, failed)
-        elif answers[0].stage == "answer":
+        elif is_final:
             self._answers[task.name][task.item] = answers[0] if is_supported else None
-        return bool(failed) or answers[0].stage == "answer"
+        return bool(failed) or is_final
 
     def _move(self, task: RowTask, rounds: list[list[Answer]], is_under_way: bool) -> Move | None:
         """None if the task is left out, or ends on no answer."""

@@ -9,10 +9,10 @@ from prefixflow.pipeline.identity import job_keys
 from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.models.model import Model
+from prefixflow.pipeline.records import elapsed
 from prefixflow.pipeline.results.merge import Merge
 from prefixflow.pipeline.store.rounds import Round
 from prefixflow.pipeline.tables.table import Table
-from prefixflow.pipeline.worker_stats import elapsed
 
 _PACKAGES = ("prefixflow", "torch", "transformers", "tokenizers")
 

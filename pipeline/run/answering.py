@@ -7,11 +7,10 @@ from collections.abc import Callable
 from prefixflow.pipeline.backends.backend import Workers
 from prefixflow.pipeline.planning.follow_ups import FollowUps
 from prefixflow.pipeline.progress import AnswerBar
-from prefixflow.pipeline.records import Answer
+from prefixflow.pipeline.records import Answer, WorkerStats, summed
 from prefixflow.pipeline.run.early_stop import EarlyStop
 from prefixflow.pipeline.run.tracker import ShardTracker
 from prefixflow.pipeline.store.rounds import Round
-from prefixflow.pipeline.worker_stats import WorkerStats, summed
 
 SAVE_SECONDS = 2.0
 """How long an answer waits for the rest of its shard before it is stored."""

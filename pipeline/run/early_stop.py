@@ -32,9 +32,7 @@ class EarlyStop:
     def _judge(self, failed: list[Answer]) -> None:
         if _PATIENCE <= len(failed) < self._rows and not self._options.tolerates(len(failed), self._rows):
             [(code, rows)] = Counter(answer.error_code for answer in failed).most_common(1)
-            shown = (
-                answer.error for answer in failed if answer.error_code == code and not self._privacy.withholds(answer)
-            )
+            shown = (each.error for each in failed if each.error_code == code and not self._privacy.withholds(each))
             example = next(shown, "the rows are sensitive")
             raise RunError(
                 f"stopped early: the first {len(failed):,} rows all failed, {rows:,} of them with {code} ({example}). "

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from prefixflow.pipeline.store.folder import RunFolder
 from prefixflow.pipeline.store.place import Place
 from prefixflow.pipeline.store.replacement import Replacement
 from prefixflow.pipeline.store.rounds import round_folders
+from prefixflow.pipeline.tasks.input import Input
 from prefixflow.pipeline.urls import Url
 
 logger = logging.getLogger(__name__)
@@ -65,6 +67,13 @@ class Output:
                 write_json(self.folder.manifest, self.manifest)
             self.folder.drop_leftovers()
             self.publish()
+
+    def keep(self, input: Input, *, compress: bool) -> Input:
+        """The run's own copy, so that a table replaced during the night cannot mix into it."""
+        if not self.summary:
+            with writing_to(self.place.name):
+                self.folder.keep_input(input.schema, input.batches(), compress=compress)
+        return replace(input, batches=self.folder.input_batches)
 
     def publish(self) -> None:
         retrying(self.try_to_publish)

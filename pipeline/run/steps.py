@@ -36,19 +36,15 @@ from prefixflow.pipeline.store.rounds import Round, RoundFolder
 logger = logging.getLogger(__name__)
 
 
-class _Attempt(NamedTuple):
-    """One command's part of a run."""
-
-    name: str
-    started: float
-
-
 class _Lane(NamedTuple):
     """What a run has for each of its models. Rounds take them in turn."""
 
     backend: Backend
     builder: RequestBuilder
     cache: ResultCache | None
+
+    def sources(self, round_index: int) -> list[Source]:
+        return self.cache.sources(round_index) if self.cache else []
 
 
 @contextmanager
@@ -59,41 +55,29 @@ def open_run(
 
     `before_model` is called once the job and its input have passed, ahead of the seconds that the model takes.
     """
-    attempt, checked = _Attempt(now(), time.perf_counter()), check_job(job, options)
+    started, checked = time.perf_counter(), check_job(job, options)
     before_model()
     backends = checked.backends()
     fingerprint = checked.fingerprint(checked.builders(models_of(backends)))
     place = open_place(options.output or str(default_folder(checked.job.name, fingerprint)), checked.date)
     for file in filter(place.contains, [*checked.input.table.paths, *checked.files.digests]):
         raise JobError(f"the output folder {place.shown} holds the input {file}: choose another with --output")
-    with (
-        open_output(place, fingerprint, options, checked.privacy.has_sensitive) as output,
-        ExitStack() as resources,
-    ):
+    with open_output(place, fingerprint, options, checked.privacy.has_sensitive) as output, ExitStack() as stack:
         date = datetime.date.fromisoformat(output.manifest["date"])
         if date != checked.date and fingerprint.shows_date:
             logger.warning("Resuming the unfinished run of %s, whose prompts keep that date.", date)
-        if not output.summary:
-            with writing_to(place.name):
-                output.folder.keep_input(
-                    checked.input.schema, checked.input.batches(), compress=not checked.tasks.needed
-                )
-        own = replace(checked, date=date, input=replace(checked.input, batches=output.folder.input_batches))
-        yield Run(own, backends, output, attempt, resources)
+        copy = output.keep(checked.input, compress=not checked.tasks.needed)
+        yield Run(replace(checked, date=date, input=copy), backends, output, started, stack)
 
 
 class Run:
     """The steps of a run, for whoever schedules them."""
 
     def __init__(
-        self,
-        checked: CheckedJob,
-        backends: Mapping[str, Backend],
-        output: Output,
-        attempt: _Attempt,
-        resources: ExitStack,
+        self, checked: CheckedJob, backends: Mapping[str, Backend], output: Output, started: float, stack: ExitStack
     ) -> None:
-        self._checked, self._output, self._attempt, self._resources = checked, output, attempt, resources
+        self._checked, self._output, self._resources = checked, output, stack
+        self._attempt, self._start_time = now(), started
         self.name, self.folder = checked.job.name, output.place.shown
         self.run_id: str = output.manifest["run_id"]
         self.is_finished = output.summary is not None
@@ -104,7 +88,7 @@ class Run:
         self._rounds: list[Round] = []
         self._answering: dict[int, Answering] = {}
         self._started: dict[Backend, Workers] = {}
-        self._running = resources.enter_context(ExitStack())
+        self._running = stack.enter_context(ExitStack())
 
     def prepare(self) -> None:
         """Plan the first round and load the weights now, ahead of the first shard."""
@@ -149,7 +133,7 @@ class Run:
         if lane.backend not in self._started:
             self._started.clear()
             self._running.close()
-            starting = lane.backend.start(self._attempt.name, lane.cache.prefix_settings if lane.cache else None)
+            starting = lane.backend.start(self._attempt, lane.cache.prefix_settings if lane.cache else None)
             self._started[lane.backend] = self._running.enter_context(starting)
         return self._started[lane.backend]
 
@@ -157,8 +141,7 @@ class Run:
         checked, lane, follow_ups = self._checked, self._lanes[round_.index % len(self._lanes)], None
         (workers := self._workers(lane)).wait_until_ready()
         if checked.tasks.needed and not round_.index:
-            sources = lane.cache.sources(1) if lane.cache else ()
-            follow_ups = FollowUps(lane.builder, self._output.folder.mapped_input(), sources)
+            follow_ups = FollowUps(lane.builder, self._output.folder.mapped_input(), lane.sources(1))
         early_stop = EarlyStop(checked.options, checked.privacy, round_.plan.rows)
         unit = "rows" if len(checked.tasks.in_order) == 1 and round_.plan.is_last and not round_.index else "requests"
         remember = partial(lane.cache.remember, run_id=self.run_id) if lane.cache else lambda _: None
@@ -183,35 +166,29 @@ class Run:
                 self._output.retire_rounds(index + 1)  # They were made from answers that have been lost.
             return round_
         self._output.retire_rounds(index)
-        job, options, sources = self._checked.job, self._checked.options, self._sources(lane, index)
-        round_ = write_round(folder, job, options, lane.builder, self._rounds, sources, self._attempt.name)
+        job, options, sources = self._checked.job, self._checked.options, lane.sources(index)
+        # The KV pool takes the memory that is free, so models that help to plan must have had their share first.
+        sources += [] if job.plans_with_models else [partial(self._start_ahead, lane)]
+        round_ = write_round(folder, job, options, lane.builder, self._rounds, sources, self._attempt)
         self._output.publish()
         return round_
 
-    def _sources(self, lane: _Lane, round_index: int) -> list[Source]:
-        def load_ahead(requests: list[Request], _: object) -> list[Answer]:
-            """What reaches the last source needs the model, which can therefore load while planning goes on."""
-            if requests:
-                self._workers(lane)
-            return []
-
-        sources = lane.cache.sources(round_index) if lane.cache else []
-        # The KV pool takes the memory that is free, so models that help to plan must have had their share first.
-        return (
-            [*sources, load_ahead] if lane.backend.loads_apart and not self._checked.job.plans_with_models else sources
-        )
+    def _start_ahead(self, lane: _Lane, requests: list[Request], _: object) -> list[Answer]:
+        """What reaches this last source needs the model. Workers in other processes can load while planning goes on."""
+        if requests:
+            self._workers(lane)
+        return []
 
     def _write_results(self) -> dict[str, Any]:
         checked, output, model = self._checked, self._output, self._lanes[0].builder.model
-        merge = Merge(checked.tasks, checked.input, checked.privacy, checked.date, self.run_id, self._attempt.name)
+        merge = Merge(checked.tasks, checked.input, checked.privacy, checked.date, self.run_id, self._attempt)
         with self._writing():
             merge.write(output.folder, self._rounds, checked.options.model or checked.job.model)
-            seconds = time.perf_counter() - self._attempt.started
+            seconds = time.perf_counter() - self._start_time
             summary = {"run_id": self.run_id, "started_at": output.manifest["started_at"], "finished_at": now()}
-            summary |= totals(merge, self._rounds, self._attempt.name, seconds, model.workers)
+            summary |= totals(merge, self._rounds, self._attempt, seconds, model.workers)
             summary |= settings(checked.job, checked.options, checked.input.table, model)
             stored = output.finish(summary | self._rounds[0].plan.insights)
-        for lane in self._lanes:
-            if lane.cache:
-                lane.cache.finish()
+        for cache in filter(None, (lane.cache for lane in self._lanes)):
+            cache.finish()
         return stored

@@ -12,10 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prefixflow.pipeline.records import Answer, from_batches, schema_of, to_table
+from prefixflow.pipeline.records import Answer, WorkerStats, from_batches, schema_of, summed, to_table
 from prefixflow.pipeline.store.durable import durable
 from prefixflow.pipeline.store.version_1 import upgraded
-from prefixflow.pipeline.worker_stats import WorkerStats, summed
 
 _SCHEMA = schema_of(Answer)
 _GROUP_ANSWERS = 4096

@@ -6,9 +6,8 @@ from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
-from prefixflow.pipeline.records import Answer, Request
+from prefixflow.pipeline.records import Answer, Request, WorkerStats
 from prefixflow.pipeline.store.answer_files import in_input_order, read_stats
-from prefixflow.pipeline.worker_stats import WorkerStats
 
 _identity = attrgetter("row", "task", "item", "choice", "stage", "chunk_start", "chunk_end")
 

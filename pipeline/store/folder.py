@@ -122,7 +122,6 @@ class RunFolder:
         return is_whole_parquet(self.results) and is_whole_parquet(self.ledger)
 
     def keep_input(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, compress: bool) -> None:
-        """Copy the columns in use, so that a table replaced during the night cannot mix into the run."""
         if self._has_input():
             return
         self.work.mkdir(exist_ok=True)

@@ -13,13 +13,12 @@ from prefixflow.pipeline.planning.front_coding import read_requests, write_reque
 from prefixflow.pipeline.planning.shards import Shard
 from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.progress import counting
-from prefixflow.pipeline.records import Answer, Request
+from prefixflow.pipeline.records import Answer, Request, WorkerStats
 from prefixflow.pipeline.store.answer_files import answer_writer, has_errors, in_input_order, read_stats
 from prefixflow.pipeline.store.duplicates import answered_duplicates
 from prefixflow.pipeline.store.durable import durable, is_whole_parquet, read_json, write_json
 from prefixflow.pipeline.store.earlier_answers import EarlierAnswers
 from prefixflow.pipeline.store.shard_answers import ShardAnswers, begun_shards
-from prefixflow.pipeline.worker_stats import WorkerStats
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,10 +8,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prefixflow.pipeline.records import Answer
+from prefixflow.pipeline.records import Answer, WorkerStats
 from prefixflow.pipeline.store.answer_files import answer_table, read_answers, read_stats, write_answers
 from prefixflow.pipeline.store.durable import is_whole_parquet
-from prefixflow.pipeline.worker_stats import WorkerStats
 
 _IS_FOLLOW_UP = pc.field("is_follow_up")
 

@@ -25,11 +25,8 @@ _ALONE_AT_ONCE = 32
 
 class EngineBackend:
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
-        if options.uses_ray and find_spec("ray") is None:
-            raise JobError("--workers and --ray-address need Ray: pip install 'prefixflow[ray]'")
         self.checkpoint, self.model, self._options = checkpoint, checkpoint.model, options
         self._isolates = options.isolates(checkpoint.settings.device)
-        self.loads_apart = self._isolates and not options.uses_ray
 
     @contextmanager
     def start(self, attempt: str, prefixes: PrefixSettings | None) -> Iterator[Pool]:
@@ -52,6 +49,8 @@ class EngineBackend:
     def _executor(self, settings: WorkerSettings) -> AbstractContextManager[Executor]:
         if not self._options.uses_ray:
             return closing(ChildExecutor(settings) if self._isolates else LocalExecutor(settings))
+        if find_spec("ray") is None:
+            raise JobError("--workers and --ray-address need Ray: pip install 'prefixflow[ray]'")
         from prefixflow.pipeline.backends.engine.ray_executor import ray_executor
 
         logger.info("Starting %d workers on Ray.", self._options.workers)

@@ -14,8 +14,7 @@ from prefixflow.pipeline.backends.engine.assignment import Assignment
 from prefixflow.pipeline.backends.engine.executor import Death, Executor
 from prefixflow.pipeline.backends.engine.worker import LOOKAHEAD, Call, Report
 from prefixflow.pipeline.errors import JobError, RunError, TransientError
-from prefixflow.pipeline.records import Answer, Request
-from prefixflow.pipeline.worker_stats import WorkerStats
+from prefixflow.pipeline.records import Answer, Request, WorkerStats
 
 logger = logging.getLogger(__name__)
 
@@ -187,7 +186,7 @@ class Dispatcher:
         self._assignment.abandon(worker)
         self._executor.start(worker)
 
-        lost, failed = [replace(request, hold=0) for request in dead.unanswered.values()], []
+        lost, failed = [replace(request, hold=0) for request in dead.unanswered.values()], []  # Suspects run alone.
         if len(lost) > 1:
             self._suspects.extendleft(_Suspects(half) for half in (lost[len(lost) // 2 :], lost[: len(lost) // 2]))
         elif lost and not (dead.suspects and dead.suspects.has_killed):

@@ -13,8 +13,7 @@ from prefixflow.pipeline.caches.database import PrefixSettings
 from prefixflow.pipeline.errors import JobError, RunError
 from prefixflow.pipeline.models.folder import ModelFolder, unchanged
 from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
-from prefixflow.pipeline.records import Answer, Request
-from prefixflow.pipeline.worker_stats import WorkerStats
+from prefixflow.pipeline.records import Answer, Request, WorkerStats
 
 LOOKAHEAD = 256
 """A worker wants its next shard when fewer requests than this are waiting, so that its batch never drains."""

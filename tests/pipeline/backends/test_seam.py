@@ -16,8 +16,6 @@ from prefixflow.pipeline.records import Answer
 class Parrot:
     """It reads messages, as a server does, and answers the last with `reply`."""
 
-    loads_apart = False
-
     def __init__(self, name, reply, date):
         self.model = Model(name=name, version="1", chat=ProviderChat(RoughTokenizer(), date), reads_messages=True)
         self.reply, self.heard = reply, []

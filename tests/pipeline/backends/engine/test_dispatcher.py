@@ -12,9 +12,8 @@ from prefixflow.pipeline.backends.engine.executor import Death, LocalExecutor
 from prefixflow.pipeline.backends.engine.worker import Report
 from prefixflow.pipeline.errors import TransientError
 from prefixflow.pipeline.planning.shards import Shard
-from prefixflow.pipeline.records import Answer, Request
+from prefixflow.pipeline.records import Answer, Request, WorkerStats
 from prefixflow.pipeline.run.tracker import ShardTracker
-from prefixflow.pipeline.worker_stats import WorkerStats
 from tests.pipeline.oracle import nested_prompts
 
 
