@@ -41,10 +41,8 @@ def compare(
     shard_rows: options.ShardRows = None,
     isolate: options.Isolate = None,
     max_failed: options.MaxFailed = None,
-    no_prefect: Annotated[bool, typer.Option("--no-prefect", hidden=True)] = False,
 ) -> None:
     """Run a job with caching off and on. Write compare.json and report.html."""
-    # The hidden option is what a comparison does anyway, so a habit from `run` does no harm.
     given = options.given(sample=sample, price=price, hourly_price=hourly_price, max_failed=max_failed)
     given |= options.given(model=model, input=input, limit=limit, max_tokens=max_tokens, raw=raw, date=date)
     given |= options.given(device=device, dtype=dtype, attention=attention, kv_memory=kv_memory, shard_rows=shard_rows)
