@@ -12,6 +12,7 @@ from typing import Any
 from prefect import Flow, State, Task, get_client
 from prefect.client.schemas import FlowRun, TaskRun
 from prefect.states import Failed
+from prefect.utilities.asyncutils import run_coro_as_sync
 
 from prefixflow.pipeline import JobError, RunError, RunResult
 from prefixflow.pipeline.errors import TransientError
@@ -71,8 +72,8 @@ def result_of(call: Callable[[], State[Any]], *, full_error: bool = True) -> Any
         _withheld.reset(token)
     if state.is_failed() and withheld:
         raise withheld[-1]
-    # Under a running event loop, as in a notebook, Prefect would otherwise return a coroutine.
-    return state.result(_sync=True)  # type: ignore[call-overload]
+    # Under a running event loop, as in a notebook, `state.result()` would return a coroutine.
+    return run_coro_as_sync(state.aresult())
 
 
 def fail_after_crash(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:

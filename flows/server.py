@@ -1,4 +1,8 @@
-"""Which Prefect server a run talks to, and the temporary one for users who have none."""
+"""Which Prefect server a run talks to, and the temporary one for users who have none.
+
+Prefect's `SubprocessASGIServer` is not used because it outlives a killed parent, gets the terminal's Ctrl-C before the
+flow has reported its last state, and replays every migration at each start.
+"""
 
 import os
 import secrets
