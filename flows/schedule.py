@@ -13,14 +13,15 @@ from zoneinfo import ZoneInfo
 
 import httpx
 import pyarrow as pa
-from prefect import State, flow
-from prefect.client.schemas import FlowRun
+from prefect import State, flow, get_client
+from prefect.client.schemas import FlowRun, StateType
+from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.context import FlowRunContext
 from prefect.deployments.runner import DeploymentApplyError, RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
-from prefect.settings import get_current_settings
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 from prefect.states import Failed
 from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
@@ -39,6 +40,9 @@ from prefixflow.pipeline.validation import user_path
 logger = logging.getLogger(__name__)
 
 _ONE_TIME_OF_DAY = re.compile(r"\d+\s+\d+(\s+\S+){3}|@(daily|midnight|weekly|monthly|yearly|annually)")
+_IN_PROGRESS = FlowRunFilter.model_validate({"state": {"type": {"any_": [StateType.PENDING, StateType.RUNNING]}}})
+# Prefect's client doubles its wait each time, so these last for weeks. Its default gives up after a minute.
+_CLIENT_RETRIES = 20
 
 
 @flow(name="prefixflow-schedule", persist_result=False, validate_parameters=False, on_crashed=[fail_after_crash])
@@ -53,7 +57,13 @@ def scheduled_run(
         day, folder = day_and_folder(context.flow_run, output, timezone, once_a_day)
     except Exception as error:
         return failed_state(error)
-    return run_batch(job, **{"date": day, **options, "output": folder})
+    while True:
+        try:
+            return run_batch(job, **{"date": day, **options, "output": folder})
+        except asyncio.CancelledError:
+            # A server forgets its leases in a restart, and Prefect then interrupts the flow, though the run still
+            # has its slot. A user's cancellation comes as a signal instead.
+            logger.warning("The Prefect server lost this run's lease, as it does in a restart. Resuming the run.")
 
 
 def day_and_folder(flow_run: FlowRun, output: str, timezone: str, once_a_day: bool) -> tuple[datetime.date, Path | Url]:
@@ -113,26 +123,35 @@ def deployment_of(job: str, cron: str, timezone: str, name: str | None, options:
 
 def serve(deployment: RunnerDeployment) -> None:
     """Serves until Ctrl-C or SIGTERM, stops the run in progress, and then lets the signal take its course."""
-    # Pausing the schedule on the way out would also stop it for a second serving process.
-    runner = _Runner(limit=1, pause_on_shutdown=False)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        runner.add_deployment(deployment)
+        runner = _Runner(deployment)
         logger.info("Serving the deployment %s. Ctrl-C stops.", deployment.full_name)
-        signal.signal(signal.SIGINT, runner.handle_sigterm)
-        asyncio.run(runner.start())
+        with temporary_settings(set_defaults={PREFECT_CLIENT_MAX_RETRIES: _CLIENT_RETRIES}):  # Runs inherit it.
+            runner.serve_until_signal()
     except (DeploymentApplyError, ExceptionGroup, RuntimeError, httpx.HTTPError) as error:
         server = Url.parse(get_current_settings().api.url)
         raise RunError(f"cannot serve through the Prefect server at {server} ({error}). Is it running?") from error
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if runner.stopped_by:
-            signal.raise_signal(runner.stopped_by)
 
 
 class _Runner(Runner):
-    stopped_by: int | None = None
+    """Serves one deployment, and remembers the signal that stopped it."""
+
+    def __init__(self, deployment: RunnerDeployment) -> None:
+        # Pausing the schedule on the way out would also stop it for a second serving process.
+        super().__init__(limit=1, pause_on_shutdown=False)
+        self.served = DeploymentFilter.model_validate({"id": {"any_": [self.add_deployment(deployment)]}})
+        self.stopped_by: int | None = None
+
+    def serve_until_signal(self) -> None:
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            signal.signal(signal.SIGINT, self.handle_sigterm)
+            asyncio.run(self.start())
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            if self.stopped_by:
+                signal.raise_signal(self.stopped_by)
 
     def handle_sigterm(self, *args: Any, **kwargs: Any) -> None:
         self.stopped_by = args[0]
@@ -140,13 +159,17 @@ class _Runner(Runner):
 
     async def cancel_all(self) -> None:
         """Prefect calls the run in progress cancelled. An alert on failed runs must see it too."""
-        running = self._process_manager.flow_run_ids()
-        await super().cancel_all()
-        with suppress(httpx.HTTPError, ObjectNotFound):  # An error here would keep the runner from stopping.
-            for id in running:
-                state = (await self._client.read_flow_run(id)).state
-                if state and not (state.is_completed() or state.is_failed()):
-                    await self._client.set_flow_run_state(id, Failed(message="The schedule was stopped."), force=True)
+        async with get_client() as client:
+            running: list[FlowRun] = []
+            with suppress(httpx.HTTPError):  # An error here would keep the runner from stopping.
+                running = await client.read_flow_runs(deployment_filter=self.served, flow_run_filter=_IN_PROGRESS)
+            await super().cancel_all()
+            with suppress(httpx.HTTPError, ObjectNotFound):
+                for run in running:
+                    state = (await client.read_flow_run(run.id)).state
+                    # A run that goes on belongs to another serving process.
+                    if state and state.type in (StateType.CANCELLING, StateType.CANCELLED, StateType.CRASHED):
+                        await client.set_flow_run_state(run.id, Failed(message="The schedule was stopped."), force=True)
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -5,8 +5,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
@@ -29,6 +31,13 @@ class Server:
     url: str
     home: Path
     client: SyncPrefectClient
+    running: ExitStack
+
+    def start(self) -> None:
+        self.running.enter_context(server_process(self.url, self.home))
+
+    def kill(self) -> None:
+        self.running.close()
 
     def flow_run(self, name: str) -> FlowRun:
         """The latest flow run with this name."""
@@ -54,30 +63,35 @@ def wait_for_fixture():
     return wait_for
 
 
-@pytest.fixture(scope="session")
-def server(tmp_path_factory) -> Iterator[Server]:
-    """A team's own server, started with Prefect's own command."""
-    home = tmp_path_factory.mktemp("prefect-server")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}/api"
-    command = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+@contextmanager
+def server_process(url: str, home: Path) -> Iterator[None]:
+    command = [sys.executable, "-m", "prefect", "server", "start", "--no-ui", "--analytics-off"]
+    command += ["--host", "127.0.0.1", "--port", str(urlsplit(url).port)]
     environment = os.environ | {"PREFECT_HOME": str(home), "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
     with (
-        (home / "server.log").open("w") as log,
-        subprocess.Popen(
-            [*command, "--no-ui", "--analytics-off"], env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-        ) as process,
+        (home / "server.log").open("a") as log,
+        subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process,
     ):
         try:
             with SyncPrefectClient(url) as client:
                 wait_for(lambda: process.poll() is not None or client.api_healthcheck() is None)
-                assert process.poll() is None, (home / "server.log").read_text()
-                yield Server(url, home, client)
-            APILogWorker.drain_all()
-            EventsWorker.drain_all()
+            assert process.poll() is None, (home / "server.log").read_text()
+            yield
         finally:
             process.kill()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory) -> Iterator[Server]:
+    """A team's own server, started with Prefect's own command."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        url = f"http://127.0.0.1:{probe.getsockname()[1]}/api"
+    with ExitStack() as running, SyncPrefectClient(url) as client:
+        server = Server(url, tmp_path_factory.mktemp("prefect-server"), client, running)
+        server.start()
+        yield server
+        APILogWorker.drain_all()
+        EventsWorker.drain_all()
 
 
 @pytest.fixture

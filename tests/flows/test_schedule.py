@@ -7,6 +7,7 @@ import sys
 import uuid
 
 import polars as pl
+import psutil
 import pytest
 from prefect.client.schemas import FlowRun
 from prefect.states import Scheduled
@@ -60,11 +61,19 @@ def test_too_many_failed_rows_fail_a_scheduled_run(configured, write_job, tmp_pa
     assert state.is_failed() and "1 of 2 rows failed" in state.message
 
 
-def test_a_served_job_fails_without_its_input_and_finishes_when_retried(server, write_job, wait_for, tmp_path):
+def test_a_served_job_is_retried_outlives_a_server_restart_and_is_stopped(server, write_job, wait_for, tmp_path):
     client, log = server.client, tmp_path / "serve.log"
     command = [sys.executable, "-m", "prefixflow.cli", "schedule", write_job([]), "--name", "served", "-o", "out"]
     command += ["--cron", "0 2 29 2 *", "--timezone", "Asia/Tokyo", "--input", "{{ date }}.jsonl", "--kv-memory", "4MB"]
+    command += ["--shard-rows", "2"]
     environment = os.environ | {"PREFECT_API_URL": server.url, "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
+    # Prefect renews a lease every 225 seconds, and has no setting for that.
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text("from prefect.concurrency import _leases; _leases._RENEWAL_FRACTION = 0.01")
+    environment["PYTHONPATH"] = os.pathsep.join([str(site), *sys.path])
+
+    def shards():
+        return len(list(tmp_path.glob("later/*/work/*/answers-*")))
 
     def ended():
         assert serving.poll() is None, log.read_text()
@@ -86,16 +95,30 @@ def test_a_served_job_fails_without_its_input_and_finishes_when_retried(server, 
             client.set_flow_run_state(run.id, Scheduled(name="AwaitingRetry"), force=True)
             assert wait_for(ended).is_completed(), log.read_text()
 
+            notes = (json.dumps({"text": f"Note {number}."}) + "\n" for number in range(4000))
+            (tmp_path / "2026-01-31.jsonl").write_text("".join(notes))
             later = {"parameters": {"output": str(tmp_path / "later")}, "state": Scheduled(scheduled_time=START)}
             stopped = client.create_flow_run_from_deployment(deployment.id, **later)
-            wait_for(lambda: client.read_flow_run(stopped.id).state.is_running())
+            wait_for(lambda: client.read_flow_run(stopped.id).state.is_running() and shards())
+            assert "Traceback" not in log.read_text()
+            server.kill()  # Prefect logs the outage with tracebacks.
+            server.start()
+            wait_for(lambda: "Resuming the run" in log.read_text())
+            before = shards()
+            wait_for(lambda: shards() > before + 1)
+            assert client.read_flow_run(stopped.id).state.is_running()
+            [running] = psutil.Process(serving.pid).children()
+            assert 2 ** int(running.environ()["PREFECT_CLIENT_MAX_RETRIES"]) > 24 * 3600  # It would wait for a day.
+
             serving.send_signal(signal.SIGTERM)
             assert serving.wait(60) == 143
             assert client.read_flow_run(stopped.id).state.is_failed()
+            assert client.read_deployment(deployment.id).global_concurrency_limit.active_slots == 0
         finally:
             serving.kill()
     [folder] = (tmp_path / "out").iterdir()
     assert folder.name.startswith("2026-01-31T053000") and client.read_flow_run(run.id).name == folder.name
     assert pl.read_parquet(folder / "results.parquet")["status"].to_list() == ["ok"]
-    assert "2026-01-31.jsonl does not exist" in log.read_text() and "Traceback" not in log.read_text()
+    assert "2026-01-31.jsonl does not exist" in log.read_text()
+    assert "Traceback" not in log.read_text().partition("Resuming the run")[2]
     assert PRIVATE.encode() not in server.stored_bytes()
