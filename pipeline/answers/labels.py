@@ -1,10 +1,12 @@
 """Labels: checking a set of them, and finding their tokens after a prompt."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from enum import Enum
 from functools import lru_cache
 from typing import Any
+
+from more_itertools import ilen, longest_common_prefix
 
 from prefixflow.engine.tree import Tokens
 from prefixflow.pipeline import limits
@@ -82,10 +84,5 @@ class LabelFitter:
         decoding = load_decoding(stored)
         labels = self._tokenizer.escape(list(decoding.labels or ()))
         alone, *joined = self._tokenizer.encode_many([text, *(text + label for label in labels)])
-        kept = min(_shared(alone, tokens[:-1]) for tokens in joined)
+        kept = min(ilen(longest_common_prefix([alone, tokens[:-1]])) for tokens in joined)
         return alone, len(alone) - kept, decoding.with_label_tokens([tuple(tokens[kept:]) for tokens in joined])
-
-
-def _shared(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

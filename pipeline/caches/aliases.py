@@ -4,25 +4,17 @@ Its keys cannot be made again, since no prompt is stored. So it goes on using th
 meets under it, wherever they are copied to.
 """
 
-import sqlite3
-
 from prefixflow.pipeline.caches.database import Database
 from prefixflow.pipeline.models.model import Model
 
+_ALIASES = "SELECT version, former FROM aliases"
+
 
 def as_cached(model: Model, database: Database) -> Model:
-    aliases = (database.read(_aliases) if model.folders else None) or {}
+    aliases = dict(database.select(_ALIASES)) if model.folders else {}
     if aliases and (unmet := [folder for folder in model.folders if folder.version not in aliases]):
-        names = database.read(_model_names) or ()
+        names = [str(name) for (name,) in database.select("SELECT model FROM results UNION SELECT model FROM prefixes")]
         rows = [(folder.version, folder.original_among(names).former_version) for folder in unmet]
-        database.write(lambda connection: connection.executemany("INSERT OR IGNORE INTO aliases VALUES (?, ?)", rows))
-        aliases = database.read(_aliases) or {}
+        database.write_each("INSERT OR IGNORE INTO aliases VALUES (?, ?)", rows)
+        aliases = dict(database.select(_ALIASES))
     return model.known_as(aliases)
-
-
-def _aliases(connection: sqlite3.Connection) -> dict[str, str]:
-    return dict(connection.execute("SELECT version, former FROM aliases"))
-
-
-def _model_names(connection: sqlite3.Connection) -> list[str]:
-    return [str(name) for (name,) in connection.execute("SELECT model FROM results UNION SELECT model FROM prefixes")]

@@ -4,13 +4,14 @@ import logging
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from filelock import FileLock
+from more_itertools import peekable
 from platformdirs import user_cache_path
 
 from prefixflow.engine.tree import Tokens
@@ -117,6 +118,13 @@ class Database:
             self._writes = False
             self._report("cannot be written", error, "This run stores nothing more in it")
             return None
+
+    def select(self, statement: str, *values: object) -> list[Any]:
+        return self.read(lambda connection: connection.execute(statement, values).fetchall()) or []
+
+    def write_each(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
+        if rows := peekable(rows):
+            self.write(lambda connection: connection.executemany(statement, rows))
 
     def close(self) -> None:
         if self._connection:

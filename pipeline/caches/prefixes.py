@@ -51,7 +51,7 @@ class PrefixCache:
     def __init__(self, settings: PrefixSettings) -> None:
         self._settings, self._model, self._scope, self._openings = settings
         self._database = Database(self._settings.folder)
-        self._prefixes = self._database.read(self._list) or []
+        self._prefixes = self._list()
         """In tree order, so that a prompt's longest match is one of its two neighbors."""
         self._database.close()  # It is needed rarely, and opens again by itself.
         self._host: LRUCache[str, PrefixKV] = LRUCache(_HOST_BYTES, lambda kv: min(_size(kv), _HOST_BYTES))
@@ -101,12 +101,12 @@ class PrefixCache:
         matches = [(shareable_length(tokens, fence, prefix.tokens, prefix.fence), prefix) for prefix in near]
         return max(matches, key=lambda match: match[0], default=(0, None))
 
-    def _list(self, connection: sqlite3.Connection) -> list[_Prefix]:
-        rows = connection.execute(
+    def _list(self) -> list[_Prefix]:
+        rows = self._database.select(
             "SELECT tokens, fence, tenant, name, size, checksum, token_seconds FROM prefixes"
             " WHERE scope = ? AND created >= ? AND (expires IS NULL OR expires > ?)"
             " AND typeof(tokens) = 'blob' AND length(tokens) % 4 = 0",
-            (self._scope, self._settings.oldest, time.time()),
+            *(self._scope, self._settings.oldest, time.time()),
         )
         prefixes = []
         for stored, position, tenant, *rest in rows:
@@ -132,8 +132,7 @@ class PrefixCache:
         kv = [(tensors[f"{layer}.keys"], tensors[f"{layer}.values"]) for layer in range(len(tensors) // 2)]
         seconds = time.perf_counter() - started
         self._disk_speed, self._loading_seconds = prefix.size / seconds, self._loading_seconds + seconds
-        statement = "UPDATE prefixes SET used = ? WHERE name = ?"
-        self._database.write(lambda connection: connection.execute(statement, (time.time(), prefix.name)))
+        self._database.write_each("UPDATE prefixes SET used = ? WHERE name = ?", [(time.time(), prefix.name)])
         self._database.close()
         return kv
 

@@ -96,10 +96,8 @@ class ResultStore:
 
     def flush(self) -> None:
         """In the order of the file, so that each page is written once."""
-        if used := sorted(set(self._used)):
-            now, self._used = time.time(), array("q")
-            statement = "UPDATE results SET used = ? WHERE id = ?"
-            self._database.write(lambda connection: connection.executemany(statement, ((now, id) for id in used)))
+        used, now, self._used = sorted(set(self._used)), time.time(), array("q")
+        self._database.write_each("UPDATE results SET used = ? WHERE id = ?", ((now, id) for id in used))
 
     def add(self, answers: Sequence[Answer], run_id: str) -> None:
         """Each has a key and no error."""
@@ -110,9 +108,7 @@ class ResultStore:
             ending = a.text, a.finish_reason, a.probability, scores, a.completion_tokens
             checks = run_id, a.row, _checksum(a, scores), a.reasoning, a.reasoning_tokens
             rows.append((a.key, cut_at, owner, a.tenant, size, *times, self._settings.expiry, *ending, *checks))
-        if rows:
-            statement = f"INSERT OR REPLACE INTO results VALUES (NULL{', ?' * len(rows[0])})"
-            self._database.write(lambda connection: connection.executemany(statement, rows))
+        self._database.write_each(f"INSERT OR REPLACE INTO results VALUES (NULL{', ?' * 18})", rows)
 
 
 def _checksum(answer: StoredAnswer | Answer, scores: str | None) -> int:

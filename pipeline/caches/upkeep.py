@@ -10,7 +10,8 @@ from typing import Any
 from prefixflow.pipeline.caches.database import FILE_NAME, Database
 
 PREFIX_NAME_DIGITS = 32
-_TABLES = ("results", "prefixes", "neighbors")
+_LAYERS = {"results": "exact", "prefixes": "prefix", "neighbors": "semantic"}
+"""By their tables."""
 _PREFIX_FOLDER = "prefixes"
 _LATEST_TIME = 1e10
 _SLACK = 0.9
@@ -26,18 +27,21 @@ def contents(database: Database) -> list[dict[str, Any]]:
 
     SQLite notices no damage to a value, so each is forced to its type.
     """
-    layers = {"results": "exact", "prefixes": "prefix", "neighbors": "semantic"}
     query = " UNION ALL ".join(
         f"SELECT '{layer}', printf('%s', model), CAST(tenant AS TEXT), count(*), CAST(total(size) AS INTEGER),"
         f" max(CASE WHEN used BETWEEN 0 AND ?1 THEN used ELSE 0 END) FROM {table} GROUP BY model, tenant"
-        for table, layer in layers.items()
+        for table, layer in _LAYERS.items()
     )
-    rows = database.read(lambda connection: connection.execute(query, [_LATEST_TIME]).fetchall()) or []
+    rows = database.select(query, _LATEST_TIME)
     return [dict(zip(("layer", "model", "tenant", "entries", "bytes", "last_used"), row, strict=True)) for row in rows]
 
 
 def size_of(database: Database) -> int:
-    return database.read(_bytes_in_use) or 0
+    found = database.select(
+        "SELECT (page_count - freelist_count) * page_size + (SELECT total(size) FROM prefixes)"
+        " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+    )
+    return int(found[0][0]) if found else 0
 
 
 def make_room(database: Database, limit: int) -> int:
@@ -62,8 +66,11 @@ def remove(database: Database, condition: str, values: Sequence[object]) -> int:
     """Remove the entries of every layer that meet an SQL condition, and the files that no entry owns."""
 
     def change(connection: sqlite3.Connection) -> int:
-        _drop_strays(connection, database.folder)
-        found = {table: connection.execute(f"SELECT id FROM {table} WHERE {condition}", values) for table in _TABLES}
+        # A killed run can leave a stray. A prefix's file is written inside its transaction, so none is under way now.
+        owned = {prefix_path(database.folder, name) for (name,) in connection.execute("SELECT name FROM prefixes")}
+        for path in _prefix_files(database.folder) - owned:
+            path.unlink()
+        found = {table: connection.execute(f"SELECT id FROM {table} WHERE {condition}", values) for table in _LAYERS}
         return _delete(connection, database.folder, {table: rows.fetchall() for table, rows in found.items()})
 
     if count := database.write(change) or 0:
@@ -82,21 +89,6 @@ def destroy(folder: Path) -> None:
 def _prefix_files(folder: Path) -> set[Path]:
     """Only names that the cache gives: `--cache-dir` can be a folder whose `prefixes/` has the user's own files."""
     return set((folder / _PREFIX_FOLDER).glob(f"{'[0-9a-f]' * PREFIX_NAME_DIGITS}.safetensors"))
-
-
-def _drop_strays(connection: sqlite3.Connection, folder: Path) -> None:
-    """A killed run can leave one. A prefix's file is written inside its transaction, so none is under way now."""
-    owned = {prefix_path(folder, name) for (name,) in connection.execute("SELECT name FROM prefixes")}
-    for path in _prefix_files(folder) - owned:
-        path.unlink()
-
-
-def _bytes_in_use(connection: sqlite3.Connection) -> int:
-    [(size,)] = connection.execute(
-        "SELECT (page_count - freelist_count) * page_size + (SELECT total(size) FROM prefixes)"
-        " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
-    )
-    return int(size)
 
 
 def _evict(connection: sqlite3.Connection, folder: Path, excess: float) -> int:

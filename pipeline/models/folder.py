@@ -89,7 +89,8 @@ class ModelFolder:
         with self._reading(), ThreadPoolExecutor() as pool:
             files = self._files()
             digests = pool.map(partial(_file_digest, cache=self.cache), files)
-            named = sorted(zip((_name_in(self.path, path) for path in files), digests, strict=True))
+            names = (path.as_posix().removeprefix(f"{self.path.as_posix()}/") for path in files)
+            named = sorted(zip(names, digests, strict=True))
         return hashlib.sha256(json.dumps(named).encode()).hexdigest()[:40]
 
     def _listing_digest(self, *, with_times: bool = True) -> str:
@@ -115,10 +116,6 @@ def unchanged(folders: Sequence[ModelFolder]) -> Iterator[None]:
                 f"the files of the {folder.kind} {folder.path} have changed since the run began. "
                 "Put the old ones back to resume it, or start a new run once the new ones are whole."
             )
-
-
-def _name_in(folder: Path, path: Path) -> str:
-    return path.as_posix().removeprefix(f"{folder.as_posix()}/")
 
 
 def _stamp(path: Path) -> Stamp:

@@ -1,5 +1,6 @@
 """A local copy of a run folder in an object store, and the order of writes that keeps the stored one resumable."""
 
+from itertools import filterfalse
 from pathlib import Path
 
 from prefixflow.pipeline.progress import counting
@@ -34,12 +35,10 @@ class Mirror:
         outdated = [name for name in [*gone, *changed] if name in self._stored and name != "run.json"]
         for name in reversed(_markers(outdated)):
             self._delete(name)
-        for name in changed:
-            if not _is_marker(name):
-                self._upload(name, local[name])
-        for name in gone:
-            if not _is_marker(name):
-                self._delete(name)
+        for name in filterfalse(_is_marker, changed):
+            self._upload(name, local[name])
+        for name in filterfalse(_is_marker, gone):
+            self._delete(name)
         for name in _markers(changed):
             self._upload(name, local[name])
 

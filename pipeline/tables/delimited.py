@@ -14,12 +14,11 @@ from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.tables.header import (
     FIRST_ROWS,
     NO_HEADER,
-    column_names,
     extent,
+    find_header,
     header_index,
     is_one_column,
     may_be_data,
-    names_themselves,
     warn_of_titles,
 )
 from prefixflow.pipeline.tables.reading import ReadingSettings
@@ -46,14 +45,10 @@ def read_csv(path: Path, settings: ReadingSettings, known: str | None = None) ->
     if _is_padded([cells for _, cells in first]):
         read = partial(read, is_padded=True)
         first = _first(read())
-    if given and not names_themselves(first[0][1], given):
-        first.insert(0, (0, [*given]))
-    rows = [cells for _, cells in first]
-    above = 0 if given else header_index(rows)
-    line, header = first[above]
-    names, named = given or column_names(header), extent(header)
+    line, header, names, above, below = find_header(first, given)
+    named = extent(header)
     # Some writers end each row with a separator, but not the header.
-    widest = max(len(header), mode(map(len, rows[above + 1 :] or [header])))
+    widest = max(len(header), mode([len(cells) for _, cells in below] or [len(header)]))
 
     def records() -> Iterator[Record]:
         for number, cells in read():
@@ -70,14 +65,10 @@ def read_csv(path: Path, settings: ReadingSettings, known: str | None = None) ->
     split = "one column" if separator == _UNSPLIT else f"split at {separator!r}"
     origin = f"Line {line} of {path.name} is read as the header, {split}; if that is wrong, "
     origin += f"{_SET_SEPARATOR} or make the header the first line. {NO_HEADER}"
-    if above and len(rows[0]) == 1:
-        origin += f" If it is one column with commas in its cells, set 'columns: [{rows[0][0]}]'."
+    if above and len(first[0][1]) == 1:
+        origin += f" If it is one column with commas in its cells, set 'columns: [{first[0][1][0]}]'."
     warn_of_titles(above, origin)
     return RecordSource(records, pa.schema(map(untyped_field, names), {} if given else {ORIGIN: origin}))
-
-
-def read_tsv(path: Path, settings: ReadingSettings) -> Source:
-    return read_csv(path, settings, "\t")
 
 
 def _first(rows: Iterable[tuple[int, _Cells]]) -> list[tuple[int, _Cells]]:

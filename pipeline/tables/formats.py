@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from prefixflow.pipeline.tables.arrow import IpcSource, ParquetSource
-from prefixflow.pipeline.tables.delimited import read_csv, read_tsv
+from prefixflow.pipeline.tables.delimited import read_csv
 from prefixflow.pipeline.tables.json_files import read_json, read_json_lines
 from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.source import Source
@@ -15,7 +15,7 @@ _Readers = dict[str, Callable[[Path, ReadingSettings], Source]]
 
 _STREAMED: _Readers = {
     ".csv": read_csv,
-    ".tsv": read_tsv,
+    ".tsv": lambda path, settings: read_csv(path, settings, "\t"),
     ".jsonl": read_json_lines,
     ".ndjson": read_json_lines,
     ".json": read_json,

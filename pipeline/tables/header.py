@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Sequence
 from statistics import multimode
+from typing import Any
 
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.tables.names import template_name, template_names
@@ -12,6 +13,8 @@ logger = logging.getLogger(__name__)
 
 FIRST_ROWS = 100
 NO_HEADER = "If it has no header, name its columns in the job, as in 'columns: [id, text]'."
+
+_Rows = list[tuple[int, list[Any]]]
 
 
 def extent(cells: Sequence[object]) -> int:
@@ -53,14 +56,17 @@ def _is_figure(text: str) -> bool:
     return bool(re.search(r"\d", text)) and (" " not in text or not re.search(r"[^\W\d]{4}", text))
 
 
-def names_themselves(cells: Sequence[object], columns: Sequence[str]) -> bool:
-    """Whether a file for which the job names the columns has a header after all. Raises `JobError`."""
-    names = column_names(cells)
-    if list(map(template_name, names)) == list(map(template_name, columns)):
-        return True
-    if template_names(columns) <= template_names(re.split(r"[,;\t|]", ",".join(names))):
-        raise JobError("its header has the names in 'columns' and so needs no such key, which does not pick columns")
-    return False
+def find_header(rows: _Rows, given: list[str] | None) -> tuple[int, list[Any], list[str], int, _Rows]:
+    """Its line (0 if `given` stands for it), cells and names, how many titles are above it, and the rows below it."""
+    if given and list(map(template_name, names := column_names(rows[0][1]))) != list(map(template_name, given)):
+        if template_names(given) <= template_names(re.split(r"[,;\t|]", ",".join(names))):
+            raise JobError(
+                "its header has the names in 'columns' and so needs no such key, which does not pick columns"
+            )
+        return 0, [*given], given, 0, rows
+    above = 0 if given else header_index([cells for _, cells in rows[:FIRST_ROWS]])
+    line, header = rows[above]
+    return line, header, given or column_names(header), above, rows[above + 1 :]
 
 
 def warn_of_titles(count: int, origin: str) -> None:

@@ -1,7 +1,7 @@
 """Runs that lie among the input. Any part of one may have been deleted, so each of its files is known by itself."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import pyarrow as pa
@@ -26,7 +26,8 @@ Fetch = Callable[[Path], None]
 
 def without_runs(files: list[Path], top: Path, fetch: Fetch) -> list[Path]:
     """Raises `JobError` if a run's files lie in `top` itself, or beside others in a folder that may not be a run."""
-    below = {up for up in _parents(files) if top in up.parents}
+    folders = {file.parent for file in files}
+    below = {up for folder in folders for up in (folder, *folder.parents) if top in up.parents}
     runs = {folder for folder in below if _is_run(folder, fetch)}
     files = [file for file in files if runs.isdisjoint(file.parents)] if runs else files
     remains = {folder: file for file in files if (folder := _folder_of(file, fetch))}
@@ -38,10 +39,6 @@ def without_runs(files: list[Path], top: Path, fetch: Fetch) -> list[Path]:
                 "To read that file, name it itself; to read the others, move it away"
             )
     return [file for file in files if remains.keys().isdisjoint(file.parents)] if remains else files
-
-
-def _parents(files: Iterable[Path]) -> set[Path]:
-    return {up for folder in {file.parent for file in files} for up in (folder, *folder.parents)}
 
 
 def _is_run(folder: Path, fetch: Fetch) -> bool:

@@ -33,17 +33,14 @@ class RecordSource:
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         for records in constrained_batches(self._read(), BATCH_BYTES, BATCH_ROWS, attrgetter("size"), strict=False):
-            yield self._batch(records, columns)
-
-    def _batch(self, records: Sequence[Record], columns: Sequence[str]) -> pa.RecordBatch:
-        arrays: dict[str, Any] = {
-            LINE: pa.array([record.line for record in records], pa.int64()),
-            FAULT: pa.array([record.fault for record in records], pa.string()),
-        }
-        for name in columns:
-            kind, values = self.schema.field(name).type, [record.values.get(name) for record in records]
-            arrays[name] = json_array(values) if kind == pa.json_() else pa.array(values, kind)
-        return pa.record_batch(arrays)
+            arrays: dict[str, Any] = {
+                LINE: pa.array([record.line for record in records], pa.int64()),
+                FAULT: pa.array([record.fault for record in records], pa.string()),
+            }
+            for name in columns:
+                kind, values = self.schema.field(name).type, [record.values.get(name) for record in records]
+                arrays[name] = json_array(values) if kind == pa.json_() else pa.array(values, kind)
+            yield pa.record_batch(arrays)
 
 
 def json_array(values: Sequence[Any]) -> "pa.Array[Any]":

@@ -22,11 +22,8 @@ def open_text(path: Path, encoding: str | None, errors: str = "strict") -> io.Te
     with _open_bytes(path) as file:
         if encoding is None and b"\0" in file.read(4):
             raise JobError("it is not UTF-8 text and looks like UTF-16; set 'encoding' (or --encoding) to utf-16")
-    return io.TextIOWrapper(_open_bytes(path), _codec(encoding), errors, newline="")
-
-
-def _codec(encoding: str | None) -> str:
-    return "utf-8-sig" if encoding is None or "\ufeff".encode(encoding, "ignore") == "\ufeff".encode() else encoding
+    is_utf8 = encoding is None or "\ufeff".encode(encoding, "ignore") == "\ufeff".encode()
+    return io.TextIOWrapper(_open_bytes(path), "utf-8-sig" if is_utf8 else encoding, errors, newline="")
 
 
 def undecodable(encoding: str | None) -> str:

@@ -32,6 +32,7 @@ from prefixflow.pipeline.templates.paths import locate
 from prefixflow.pipeline.urls import Url
 
 FILE = "\0file"
+_PLACES = pa.schema([(FILE, pa.string()), (LINE, pa.int64()), (FAULT, pa.string())])
 
 
 class _Part(NamedTuple):
@@ -110,12 +111,7 @@ class Table:
 
     def schema_of(self, columns: Sequence[str]) -> pa.Schema:
         """The schema of `batches(columns)`."""
-        places: list[pa.Field[Any]] = [
-            pa.field(FILE, pa.string()),
-            pa.field(LINE, pa.int64()),
-            pa.field(FAULT, pa.string()),
-        ]
-        return pa.schema([*map(self._field, columns), *places])
+        return pa.schema([*map(self._field, columns), *_PLACES])
 
     def batches(self, columns: Sequence[str], limit: int | None = None) -> Iterator[pa.RecordBatch]:
         schema, names = self.schema_of(columns), list(map(template_name, columns))
@@ -223,15 +219,11 @@ def _class_names(schema: pa.Schema, column: str) -> tuple[str, ...]:
         return ()
 
 
-def _conform(batch: pa.RecordBatch, name: str | None, field: "pa.Field[Any]") -> "pa.Array[Any]":
-    conformed: pa.Array[Any]
-    kind = field.type
+def _conform(batch: pa.RecordBatch, name: str | None, field: "pa.Field[Any]") -> Any:
     if name is None or name not in batch.schema.names:
-        conformed = pa.nulls(len(batch), kind)
-    elif kind == pa.json_() and batch[name].type != pa.json_():
-        if kept_type(field) == pa.float64():
-            batch[name].cast(pa.float64())  # It raises for an integer that would lose digits in the results.
-        conformed = json_array(python_values(batch[name]))
-    else:
-        conformed = batch[name].cast(kind)
-    return conformed
+        return pa.nulls(len(batch), field.type)
+    if field.type != pa.json_() or batch[name].type == pa.json_():
+        return batch[name].cast(field.type)
+    if kept_type(field) == pa.float64():
+        batch[name].cast(pa.float64())  # It raises for an integer that would lose digits in the results.
+    return json_array(python_values(batch[name]))

@@ -11,15 +11,7 @@ import pyarrow as pa
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.tables.header import (
-    FIRST_ROWS,
-    NO_HEADER,
-    column_names,
-    extent,
-    header_index,
-    names_themselves,
-    warn_of_titles,
-)
+from prefixflow.pipeline.tables.header import NO_HEADER, extent, find_header, warn_of_titles
 from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.records import Record, RecordSource, field_of
 from prefixflow.pipeline.tables.source import ORIGIN, Source
@@ -43,13 +35,9 @@ def read_workbook(path: Path, settings: ReadingSettings) -> Source:
     rows = [(number, list(map(_value, cells))) for number, cells in enumerate(grid, top + 1) if extent(cells)]
     if not rows:
         return RecordSource(list)
-    if (given := settings.columns) and not names_themselves(rows[0][1], given):
-        if len(given) != len(rows[0][1]):
-            raise JobError(f"'columns' has {len(given)} names, but the sheet has {len(rows[0][1])} columns")
-        rows.insert(0, (0, [*given]))
-    above = 0 if given else header_index([cells for _, cells in rows[:FIRST_ROWS]])
-    (line, header), *rows = rows[above:]
-    names = given or column_names(header)
+    line, _, names, above, rows = find_header(rows, given := settings.columns)
+    if not line and len(names) != len(rows[0][1]):
+        raise JobError(f"'columns' has {len(names)} names, but the sheet has {len(rows[0][1])} columns")
     fields = [_field(name, [cells[index] for _, cells in rows]) for index, name in enumerate(names)]
     texts = list(map(is_untyped, fields))
     records = []

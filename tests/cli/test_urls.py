@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from prefixflow.pipeline import Job, JobError, report_runs, run_job
-from prefixflow.pipeline.store.remote import RemotePlace
+from prefixflow.pipeline.store.place import RemotePlace
 
 PROMPTS = [f"Question {number}?" for number in range(6)]
 ROWS = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS)

@@ -1,13 +1,14 @@
 """The semantic cache as a run's planning sees it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 from prefixflow.pipeline.caches.results import ResultStore, StoredAnswer
 from prefixflow.pipeline.caches.semantic.embedder import Cells, Embedder, Vectors
 from prefixflow.pipeline.caches.semantic.index import VectorIndex
 from prefixflow.pipeline.caches.semantic.matcher import Matcher, Neighbor, Query, candidate
-from prefixflow.pipeline.caches.semantic.store import NeighborStore
+from prefixflow.pipeline.caches.semantic.store import Embedded, NeighborStore
 from prefixflow.pipeline.caches.semantic.subjects import Subject, Subjects
 from prefixflow.pipeline.caches.semantic.verifiers import Verifier
 from prefixflow.pipeline.job.semantic import SemanticSettings
@@ -15,20 +16,14 @@ from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.planner import Source
 from prefixflow.pipeline.records import Answer, Request
 
-Embedded = tuple[Subject, Vectors]
 
-
+@dataclass
 class SemanticLayer:
-    def __init__(
-        self,
-        settings: SemanticSettings,
-        subjects: Subjects,
-        verifier: Verifier,
-        store: NeighborStore,
-        results: ResultStore,
-    ) -> None:
-        self._settings, self._subjects, self._verifier = settings, subjects, verifier
-        self._store, self._results = store, results
+    _settings: SemanticSettings
+    _subjects: Subjects
+    _verifier: Verifier
+    _store: NeighborStore
+    _results: ResultStore
 
     def source(self, round_index: int) -> Source:
         """In the first round, a request waits for a row like it that is about to be answered."""
@@ -36,7 +31,7 @@ class SemanticLayer:
 
     def enrol(self, requests: Sequence[Request], drafts: Mapping[int, Draft]) -> None:
         """These have exact answers, which may be from before the job had a semantic cache."""
-        self._add(self._embed(self._store.missing(list(self._subjects.among(requests, drafts)))))
+        self._store.add(self._embed(self._store.missing(list(self._subjects.among(requests, drafts)))))
 
     def finish(self) -> None:
         self._store.drop_unanswered()
@@ -68,16 +63,13 @@ class SemanticLayer:
             else:
                 misses.append((subject, vector))
         self._store.use([match.number for match in matches if match])
-        self._add(misses)
+        self._store.add(misses)
         return answers
 
     def _embed(self, subjects: Sequence[Subject]) -> list[Embedded]:
         readable = [subject for subject in subjects if self._matcher.embedder.fits(subject.cells)]
         vectors = self._matcher.embedder.embed([subject.cells for subject in readable]) if readable else []
         return list(zip(readable, vectors, strict=True))
-
-    def _add(self, embedded: Sequence[Embedded]) -> None:
-        self._store.add([subject for subject, _ in embedded], [vector for _, vector in embedded])
 
     def _look_up(
         self, embedded: Sequence[Embedded], indexes: dict[str, VectorIndex]

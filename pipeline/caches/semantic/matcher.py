@@ -1,17 +1,20 @@
 """Decides whether a similar row may answer for a new one. Similarity only finds the candidates."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cachetools import LRUCache
+from more_itertools import ilen, longest_common_prefix
 
 from prefixflow.pipeline.caches.semantic.embedder import Cells, Embedder
-from prefixflow.pipeline.caches.semantic.focus import differing_parts
 from prefixflow.pipeline.caches.semantic.guards import difference
 from prefixflow.pipeline.caches.semantic.verifiers import Pair, Verifier
 from prefixflow.pipeline.job.semantic import SemanticSettings
 
 _REMEMBERED_PAIRS = 50_000
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\s*\n\s*")
+_CONTEXT_WORDS = 8
 
 
 class Neighbor(NamedTuple):
@@ -64,3 +67,21 @@ def agree(neighbors: Sequence[Neighbor], settings: SemanticSettings) -> bool:
 
 def _parts(stored: Cells, new: Cells) -> list[Pair]:
     return [pair for pair in map(differing_parts, stored, new) if any(pair)]
+
+
+def differing_parts(first: str, second: str) -> tuple[str, str]:
+    """Without the sentences that both have, and with only a few words of a common beginning and end.
+
+    What they have in common would drown the rest, for embedder and verifier alike.
+    """
+    sentences, others = (_SENTENCE_END.split(text.strip()) for text in (first, second))
+    one = " ".join(sentence for sentence in sentences if sentence not in others).split()
+    other = " ".join(sentence for sentence in others if sentence not in sentences).split()
+    start = _spare_words(one, other)
+    one, other = one[start:], other[start:]
+    end = _spare_words(one[::-1], other[::-1])
+    return " ".join(one[: len(one) - end]), " ".join(other[: len(other) - end])
+
+
+def _spare_words(one: list[str], other: list[str]) -> int:
+    return max(0, ilen(longest_common_prefix([one, other])) - _CONTEXT_WORDS)

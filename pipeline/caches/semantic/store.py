@@ -5,7 +5,7 @@ import sqlite3
 import time
 import zlib
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from more_itertools import chunked
@@ -23,6 +23,8 @@ _CHANGES_TO_SAVE = 1000
 """Fewer rows than this are put into a graph in about the time that saving it would take."""
 _AMONG = "id IN (SELECT value FROM json_each(?))"
 
+Embedded = tuple[Subject, Vectors]
+
 
 class StoredRow(NamedTuple):
     key: bytes
@@ -34,43 +36,32 @@ class NeighborStore:
         self._database, self._settings, self._model = database, settings, model
         self._added: list[tuple[bytes | None, str]] = []
 
-    def add(self, subjects: Sequence[Subject], vectors: Sequence[Vectors]) -> None:
+    def add(self, embedded: Sequence[Embedded]) -> None:
         now, rows = time.time(), []
-        for (request, scope, cells, _), vector in zip(subjects, vectors, strict=True):
+        for (request, scope, cells, _), vector in embedded:
             text, data = json.dumps(cells), vector.astype(_VECTOR).tobytes()
             owner = (self._model, request.tenant, _ROW_BYTES + len(text) + len(data), now, now)
             rows.append((request.key, scope, *owner, self._settings.expiry, text, data))
             self._added.append((request.key, scope))
-        if rows:
-            statement = f"INSERT OR REPLACE INTO neighbors VALUES (NULL{', ?' * len(rows[0])})"
-            self._database.write(lambda connection: connection.executemany(statement, rows))
+        self._database.write_each(f"INSERT OR REPLACE INTO neighbors VALUES (NULL{', ?' * 10})", rows)
 
     def missing(self, subjects: Sequence[Subject]) -> list[Subject]:
         statement = "SELECT 1 FROM neighbors WHERE key = ? AND scope = ?"
-
-        def query(connection: sqlite3.Connection) -> list[Subject]:
-            return [s for s in subjects if not connection.execute(statement, (s.request.key, s.scope)).fetchall()]
-
-        return self._database.read(query) or []
+        return [each for each in subjects if not self._database.select(statement, each.request.key, each.scope)]
 
     def rows(self, numbers: Iterable[int]) -> dict[int, StoredRow]:
-        found = self._select(f"SELECT id, key, cells FROM neighbors WHERE {_AMONG} AND json_valid(cells)", numbers)
+        statement = f"SELECT id, key, cells FROM neighbors WHERE {_AMONG} AND json_valid(cells)"
+        found = self._database.select(statement, json.dumps(list(numbers)))
         return {number: StoredRow(key, tuple(json.loads(cells))) for number, key, cells in found}
 
     def use(self, numbers: Sequence[int]) -> None:
-        if numbers:
-            statement, values = f"UPDATE neighbors SET used = ? WHERE {_AMONG}", (time.time(), json.dumps(numbers))
-            self._database.write(lambda connection: connection.execute(statement, values))
+        self._database.write_each("UPDATE neighbors SET used = ? WHERE id = ?", [(time.time(), id) for id in numbers])
 
     def drop_unanswered(self) -> None:
         """Of the rows added here, those whose request failed or whose answer may not be stored."""
-        if added := self._added:
-            self._added = []
-            statement = (
-                "DELETE FROM neighbors WHERE key = ?1 AND scope = ?2"
-                " AND NOT EXISTS (SELECT 1 FROM results WHERE key = ?1)"
-            )
-            self._database.write(lambda connection: connection.executemany(statement, added))
+        unanswered = "key = ?1 AND scope = ?2 AND NOT EXISTS (SELECT 1 FROM results WHERE key = ?1)"
+        self._database.write_each(f"DELETE FROM neighbors WHERE {unanswered}", self._added)
+        self._added = []
 
     def index(self, scope: str, shape: Sequence[int]) -> VectorIndex:
         """The scope's answered rows: its saved graph, brought up to date. The rows are the truth, not the graph."""
@@ -78,8 +69,7 @@ class NeighborStore:
             "SELECT id FROM neighbors WHERE scope = ? AND EXISTS (SELECT 1 FROM results WHERE key = neighbors.key"
             " AND created >= ? AND (expires IS NULL OR expires > ?))"
         )
-        values = (scope, self._settings.oldest, time.time())
-        wanted = self._database.read(lambda connection: {id for (id,) in connection.execute(statement, values)})
+        wanted = {id for (id,) in self._database.select(statement, scope, self._settings.oldest, time.time())}
         if not wanted:
             return VectorIndex(shape)
         index = VectorIndex(shape, self._saved_graph(scope, shape))
@@ -88,20 +78,16 @@ class NeighborStore:
         index.remove(gone)
         for some in chunked(new, _ROWS_A_QUERY):
             statement = f"SELECT id, vector FROM neighbors WHERE {_AMONG} AND length(vector) = {size}"
-            if rows := self._select(statement, some):
+            if rows := self._database.select(statement, json.dumps(some)):
                 vectors = np.frombuffer(b"".join(vector for _, vector in rows), _VECTOR).astype(np.float32)
                 index.add([number for number, _ in rows], vectors.reshape(-1, *shape))
         if len(gone) + len(new) >= _CHANGES_TO_SAVE:
             self._save_graph(scope, shape, index.to_bytes(), witness=max(wanted))
         return index
 
-    def _select(self, statement: str, numbers: Iterable[int]) -> list[Any]:
-        values = [json.dumps(list(numbers))]
-        return self._database.read(lambda connection: connection.execute(statement, values).fetchall()) or []
-
     def _saved_graph(self, scope: str, shape: Sequence[int]) -> bytes | None:
         statement = "SELECT checksum, CAST(data AS BLOB) FROM graphs WHERE scope = ? ORDER BY part"
-        parts = self._database.read(lambda connection: connection.execute(statement, [scope]).fetchall()) or []
+        parts = self._database.select(statement, scope)
         graph = b"".join(data for _, data in parts)
         return graph if parts and parts[0][0] == _checksum(graph, shape) else None
 

@@ -8,7 +8,7 @@ from pyarrow.fs import FileInfo, FileType
 
 from prefixflow.pipeline import JobError, RunError
 from prefixflow.pipeline.store import lease
-from prefixflow.pipeline.store.remote import RemotePlace
+from prefixflow.pipeline.store.place import RemotePlace
 from prefixflow.pipeline.urls import Url
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from prefixflow.pipeline.caches.semantic.focus import differing_parts
 from prefixflow.pipeline.caches.semantic.guards import difference
+from prefixflow.pipeline.caches.semantic.matcher import differing_parts
 
 
 @pytest.mark.parametrize(
