@@ -25,6 +25,8 @@ def pytest_configure(config):
         environment.delenv(name)
     environment.setenv("PREFECT_HOME", str(Path(home.name, "prefect")))
     environment.setenv("DO_NOT_TRACK", "1")
+    environment.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # A Ray started by this process stays on loopback.
+    environment.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 
 
 def _is_above_the_engine(item):

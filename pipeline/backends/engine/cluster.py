@@ -2,20 +2,16 @@
 
 import logging
 import os
-import secrets
-import signal
 import site
 import socket
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants
+from huggingface_hub import constants as hub
 
 from prefixflow.pipeline.errors import JobError, RunError
 
@@ -24,27 +20,43 @@ logger = logging.getLogger(__name__)
 _OBJECT_STORE_BYTES = 1 << 30
 """Only shards on their way to a worker pass through it. Ray's default is a third of the memory."""
 _CONNECT_SECONDS = 10
-_TOKEN = secrets.token_hex(32)
-"""Ray remembers the first token that a process reads, so every Ray that the process starts must have the same."""
+_NO_UPLOAD = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+"""Under `uv run`, Ray would copy the working folder, data included, and build an environment for each worker."""
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+"""On Linux too. Without it, Ray puts the machine's outward address in the place of a loopback one."""
+
+
+def is_local(address: str | None) -> bool:
+    return address in (None, "local")
 
 
 @contextmanager
-def connected(address: str | None) -> Iterator[dict[str, str]]:
-    """Join the cluster at `address`, or start one. Gives the environment variables that a worker must set."""
-    if ray.is_initialized():
-        yield {}
-        return
-    with ExitStack() as stack:
-        stack.callback(ray.shutdown)
-        environment = {}
-        if address in (None, "local"):
-            environment = {"HOME": str(Path.home())}
-            with _private(Path(stack.enter_context(TemporaryDirectory(prefix="prefixflow-ray-")))):
-                _init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
-        else:
-            _check_reachable(address or "")
-            _init(address)
-        yield environment
+def driver_environment(address: str | None) -> Iterator[dict[str, str]]:
+    """The variables for a process that is to `connect`. Ray reads some of them once, as it is imported.
+
+    A Ray of our own listens on loopback only, and tells nobody about itself. Even with usage statistics off, Ray asks
+    the clouds' metadata addresses where it is running, unless the home folder has a cluster's configuration. So it
+    gets a home of its own, with an empty one.
+    """
+    if address == "auto":
+        yield _NO_UPLOAD
+    elif address and not is_local(address):
+        yield _NO_UPLOAD | (_LOOPBACK if _reachable_host(address) in ("localhost", "127.0.0.1", "::1") else {})
+    else:
+        with TemporaryDirectory(prefix="prefixflow-ray-") as home:
+            Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+            folders = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "HF_HOME": hub.HF_HOME}
+            yield _NO_UPLOAD | _LOOPBACK | folders | {"RAY_USAGE_STATS_ENABLED": "0"}
+
+
+def connect(address: str | None) -> None:
+    """Join the cluster at `address`, or start one. Only for a process that began in `driver_environment`."""
+    own = {"address": "local", "include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
+    where: dict[str, Any] = own if is_local(address) else {"address": address}
+    try:
+        ray.init(**where, logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:  # A missing cluster, another version and a refused token each raise their own kind.
+        raise RunError(f"cannot {'start' if is_local(address) else 'join'} Ray: {error}") from None
 
 
 def share_of(workers: int, device: str) -> dict[str, float]:
@@ -63,48 +75,24 @@ def share_of(workers: int, device: str) -> dict[str, float]:
     return {"num_cpus": next(whole, 0.999 / -(-workers // sum(cores)))}
 
 
-@contextmanager
-def _private(home: Path) -> Iterator[None]:
-    """A Ray started in here listens on loopback only, and tells nobody about itself.
+def share_of_node(cpus: float) -> tuple[float, int]:
+    """In a worker with so many of Ray's CPUs: its fraction of the node, and its threads.
 
-    Even with usage statistics off, Ray asks the clouds' metadata addresses where it is running, unless the home folder
-    has a cluster's configuration. So it gets a home of its own, with an empty one.
+    Ray counts a container's quota of cores, where `os.cpu_count` sees the host's. It may miss a pinned set of cores.
     """
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    token = home / ".ray" / "auth_token"
-    token.parent.mkdir(mode=0o700)
-    token.touch(mode=0o600)
-    token.write_text(_TOKEN)
-    environment = {
-        "HOME": str(home),
-        "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
-    }
-    with patch.dict(os.environ, environment), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
-        yield
+    here = ray.get_runtime_context().get_node_id()
+    counted = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
+    usable = min(counted, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else counted
+    return cpus / counted, max(1, int(cpus * usable / counted))
 
 
-def _check_reachable(address: str) -> None:
+def _reachable_host(address: str) -> str:
     """Ray itself would keep trying for many minutes."""
     host, _, port = address.removeprefix("ray://").rpartition(":")
-    if address == "auto":
-        return
     if not (host and port.isdecimal()):
         raise JobError(f"--ray-address: expected auto, local or HOST:PORT, not {address!r}")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        socket.create_connection((host := host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     except (OSError, OverflowError) as error:
         raise RunError(f"cannot reach Ray at {address}: {error}") from None
-
-
-def _init(address: str | None, **settings: Any) -> None:
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)
-    except Exception as error:  # A missing cluster, another version and a refused token each raise their own kind.
-        raise RunError(f"cannot {'start' if address == 'local' else 'join'} Ray: {error}") from None
-    finally:
-        # Ray's own handler would exit without unwinding the run.
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
+    return host

@@ -4,17 +4,23 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from logging.handlers import BufferingHandler
-from typing import Any
+from operator import methodcaller
+from pathlib import Path
+from typing import Any, NoReturn
 
+import psutil
 import ray
+from huggingface_hub import get_token
 from ray.exceptions import RayError, RayTaskError
 
-from prefixflow.pipeline.backends.engine.cluster import connected, share_of
-from prefixflow.pipeline.backends.engine.executor import Death
+from prefixflow.engine.child import Channel, Child, ChildDied
+from prefixflow.pipeline.backends.engine.cluster import connect, driver_environment, is_local, share_of, share_of_node
+from prefixflow.pipeline.backends.engine.executor import Death, Executor
 from prefixflow.pipeline.backends.engine.worker import Call, Report, Worker, WorkerSettings
 from prefixflow.pipeline.errors import JobError, RunError
 
@@ -26,8 +32,11 @@ _Reply = tuple[Report, list[str]]
 
 
 class WorkerActor:
-    def load(self, settings: WorkerSettings, number: int, cores: int, environment: dict[str, str]) -> _Reply:
+    def set_environment(self, environment: dict[str, str]) -> None:
+        """It may hold a token, so it comes as an argument: Ray logs and shows a `runtime_env`."""
         os.environ.update(environment)
+
+    def load(self, settings: WorkerSettings, number: int, cpus: float) -> _Reply:
         import torch
 
         from prefixflow.engine.runners.sizing import host_kv_bytes
@@ -35,9 +44,9 @@ class WorkerActor:
         self._log = BufferingHandler(capacity=1000)
         logging.getLogger("prefixflow").addHandler(self._log)
         if settings.device == "cpu":
-            torch.set_num_threads(cores)
-            own_share = host_kv_bytes() * cores // (os.cpu_count() or cores)
-            settings = replace(settings, kv_memory=settings.kv_memory or own_share)
+            fraction, threads = share_of_node(cpus)
+            torch.set_num_threads(threads)
+            settings = replace(settings, kv_memory=settings.kv_memory or int(host_kv_bytes() * fraction))
         self._worker = Worker(settings, number)
         return self.work(Call())
 
@@ -58,6 +67,8 @@ def _interruptible() -> Iterator[None]:
 
 
 class RayExecutor:
+    """For a process that is connected to Ray."""
+
     depth = 2
     reserve_seconds = 0.0
 
@@ -76,9 +87,8 @@ class RayExecutor:
             ray.kill(self._actors[worker])
         actor: Any = ray.remote(WorkerActor).options(**self._share).remote()
         self._actors[worker] = actor
-        self._unplaced[worker] = actor.__ray_ready__.remote(), time.monotonic()
-        cores = max(1, int(self._share["num_cpus"]))
-        self._calls[worker] = deque([actor.load.remote(self._settings, worker, cores, self._environment)])
+        self._unplaced[worker] = actor.set_environment.remote(self._environment), time.monotonic()
+        self._calls[worker] = deque([actor.load.remote(self._settings, worker, self._share["num_cpus"])])
 
     def send(self, worker: int, call: Call) -> None:
         self._calls[worker].append(self._actors[worker].work.remote(call))
@@ -117,14 +127,65 @@ class RayExecutor:
             )
 
 
-@contextmanager
-def ray_executor(settings: WorkerSettings, size: int, address: str | None) -> Iterator[RayExecutor]:
-    with connected(address) as environment:
-        executor = RayExecutor(settings, size, environment)
+class DriverExecutor:
+    """A `RayExecutor` in a child process, which is Ray's driver.
+
+    Ray takes its settings from the environment as it is imported, and takes over signals. In a child it gets ours
+    whatever the user's program has imported, and leaves that program as it was.
+    """
+
+    depth = RayExecutor.depth
+    reserve_seconds = RayExecutor.reserve_seconds
+
+    def __init__(self, driver: Child, size: int) -> None:
+        self._driver, self.size = driver, size
+
+    def start(self, worker: int) -> None:
+        self._driver.send(methodcaller("start", worker))
+
+    def send(self, worker: int, call: Call) -> None:
+        self._driver.send(methodcaller("send", worker, call))
+
+    def receive(self) -> tuple[int, Report | Death]:
+        self._driver.send(methodcaller("receive"))
         try:
+            news: tuple[int, Report | Death] = self._driver.receive()
+        except ChildDied as death:
+            raise RunError(f"the connection to Ray was lost: {death}") from None
+        return news
+
+    def close(self) -> None:
+        """A cluster ends the actors of a driver that has ended. A Ray of our own would leave its agents behind."""
+        started = []
+        with suppress(psutil.NoSuchProcess):
+            started = psutil.Process(self._driver.pid).children(recursive=True)
+        self._driver.close()
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+@contextmanager
+def ray_executor(settings: WorkerSettings, size: int, address: str | None) -> Iterator[Executor]:
+    environment = {"HF_TOKEN": token} if (token := get_token()) else {}
+    if ray.is_initialized():
+        with closing(RayExecutor(settings, size, environment)) as executor:
             yield executor
-        finally:
-            executor.close()
+        return
+    if is_local(address):
+        environment["HOME"] = str(Path.home())
+    drive = partial(_drive, address, partial(RayExecutor, settings, size, environment))
+    with driver_environment(address) as variables, closing(DriverExecutor(Child(drive, variables), size)) as driver:
+        yield driver
+
+
+def _drive(address: str | None, make_executor: Callable[[], RayExecutor], parent: Channel) -> NoReturn:
+    """Only `receive` has a reply, so the parent does not wait for the other calls, and gets their errors there."""
+    connect(address)
+    executor = make_executor()
+    while True:
+        if (news := parent.receive()(executor)) is not None:
+            parent.send(news)
 
 
 def _last_words(error: RayError) -> str:

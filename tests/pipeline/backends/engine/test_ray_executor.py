@@ -1,8 +1,7 @@
-"""Two workers on a real local Ray."""
+"""Two workers on a real Ray that the program has started itself."""
 
 import os
 import signal
-import socket
 import threading
 from collections import deque
 from types import SimpleNamespace
@@ -11,11 +10,12 @@ import psutil
 import pytest
 import ray
 
-from prefixflow.pipeline import JobError, RunError
-from prefixflow.pipeline.backends.engine.cluster import connected, share_of
+from prefixflow.pipeline import JobError
+from prefixflow.pipeline.backends.engine.cluster import connect, driver_environment, share_of
 from prefixflow.pipeline.backends.engine.ray_executor import RayExecutor
 from prefixflow.pipeline.store.rounds import Round
 from tests.adapters import save_adapter
+from tests.pipeline.backends.engine.nodes import LOOPBACK, hosts_of
 from tests.pipeline.tasks.fitting.texts import report
 from tests.tiny import ALWAYS_THINKS, build_tokenizer, save_model
 
@@ -24,29 +24,19 @@ from tests.tiny import ALWAYS_THINKS, build_tokenizer, save_model
 def ray_processes():
     """Lists the processes of a Ray that lives as long as this module's tests."""
     before = set(psutil.Process().children(recursive=True))
-    with connected(None):
+    with driver_environment(None) as variables:
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            connect(None)
         yield lambda: set(psutil.Process().children(recursive=True)) - before
+        ray.shutdown()
 
 
 @pytest.fixture
 def job(make_job):
     rows = [{"text": report(4, seed=seed), "number": number} for number in range(25) for seed in range(40)]
     return make_job(rows, system="Read with care. " * 5, document="text", tasks={"gist": "Part {{ number }}?"})
-
-
-def test_address_that_nobody_answers_is_named(job, run):
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{unheard.getsockname()[1]}"
-        with pytest.raises(RunError, match=f"cannot reach Ray at {address}"):
-            run(job, ray_address=address)
-
-
-def test_ray_starts_and_ends_before_the_one_that_the_other_tests_use():
-    before = set(psutil.Process().children(recursive=True))
-    with connected(None):
-        started = set(psutil.Process().children(recursive=True)) - before
-    assert started and not psutil.wait_procs(started, 60)[1]
 
 
 def test_two_workers_answer_as_one_and_compute_hardly_more(ray_processes, job, run):
@@ -124,8 +114,31 @@ def test_more_gpus_than_exist_is_a_message(ray_processes):
         share_of(99, "cuda")
 
 
+def test_worker_takes_its_share_of_a_container(ray_processes, tmp_path):
+    (tmp_path / "memory.max").write_text("9000000")
+    (tmp_path / "memory.stat").write_text("anon 1000000")
+
+    @ray.remote(num_cpus=0, max_calls=1)
+    def shares(cases):
+        """A host of 64 cores, of which Ray counts the container's quota."""
+        import torch
+
+        from prefixflow.engine import memory
+        from prefixflow.pipeline.backends.engine import ray_executor
+
+        memory._CGROUP_LIMIT, os.cpu_count, found = tmp_path / "memory.max", lambda: 64, []
+        ray_executor.replace = lambda _, kv_memory: found.append((torch.get_num_threads(), kv_memory))
+        ray_executor.Worker = lambda *_: SimpleNamespace(work=lambda _: None)
+        here = ray.get_runtime_context().get_node_id()
+        ray.nodes = lambda: [{"NodeID": "other", "Resources": {"CPU": 64}}, {"NodeID": here, "Resources": {"CPU": 8}}]
+        for cpus, pinned in cases:
+            os.sched_getaffinity = lambda _, pinned=pinned: range(pinned)
+            ray_executor.WorkerActor().load(SimpleNamespace(device="cpu", kv_memory=None), 0, cpus)
+        return found
+
+    found = ray.get(shares.remote([(4, 64), (4, 4), (0.5, 64)]))
+    assert found == [(4, 2_000_000), (2, 2_000_000), (1, 250_000)]
+
+
 def test_ray_listens_on_loopback_only(ray_processes):
-    pids = {process.pid for process in ray_processes()}
-    sockets = [found for found in psutil.net_connections("tcp") if found.pid in pids]
-    hosts = {found.laddr.ip for found in sockets} | {found.raddr.ip for found in sockets if found.raddr}
-    assert hosts and hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert set() < hosts_of(ray_processes()) <= LOOPBACK
