@@ -23,6 +23,7 @@ _URL = re.compile(
 _PLAIN_SETTINGS = {"endpoint_override", "region", "scheme"}
 _WITHOUT_FOLDERS = {"abfs", "gcs", "s3"}
 _CHUNK_BYTES = 8 << 20
+_connect = lru_cache(maxsize=16)(FileSystem.from_uri)
 
 
 @dataclass(frozen=True, repr=False)
@@ -143,11 +144,6 @@ class Url:
         except (ImportError, ValueError, pa.ArrowNotImplementedError) as error:
             raise JobError(f"cannot use {self}: {self.cause(error)}") from None
         return store, "/".join(filter(None, [root.rstrip("/"), key]))
-
-
-@lru_cache(maxsize=16)
-def _connect(bucket: str) -> tuple[FileSystem, str]:
-    return FileSystem.from_uri(bucket)
 
 
 def without_credentials(name: str) -> str:

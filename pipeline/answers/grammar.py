@@ -7,7 +7,7 @@ its JSON out in any usual way. Tokens are forced by a second grammar, with fixed
 import copy
 import json
 from collections.abc import Callable, Collection, Sequence
-from itertools import count, takewhile
+from itertools import takewhile
 from typing import Any, Self
 
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -37,7 +37,7 @@ def check_schema(schema: Any) -> None:
 class Grammars:
     def __init__(self, tokenizer: ModelTokenizer, end_tokens: Collection[int]) -> None:
         """Raises `JobError` if the bytes of the tokenizer's tokens cannot be known."""
-        self._source, self._threads = tokenizer, LLExecutor()
+        self._source, self.threads = tokenizer, LLExecutor()
         try:
             self.tokenizer = LLTokenizer(_definition(tokenizer), eos_token=sorted(end_tokens) or None)
         except ValueError as error:
@@ -57,11 +57,6 @@ class Grammars:
         grammars = [_free_grammar(schema), *(_grammar(schema, spacing) for spacing in _FIXED_SPACINGS)]
         free, *fixed = (LLMatcher(self.tokenizer, grammar, log_level=0) for grammar in grammars)
         return lambda: SchemaMatcher(free.deep_copy(), [each.deep_copy() for each in fixed], self)
-
-    def masks(self, matchers: Sequence[LLMatcher]) -> Masks:
-        masks = allocate_token_bitmask(len(matchers), self.tokenizer.vocab_size)
-        fill_next_token_bitmask_par(self._threads, list(zip(matchers, count())), masks)
-        return masks
 
 
 class SchemaMatcher:
@@ -107,7 +102,9 @@ class SchemaMatcher:
         return True
 
     def masks(self, matchers: Sequence[Self]) -> Masks:
-        masks = self._grammars.masks([each._matcher for each in matchers])
+        masks = allocate_token_bitmask(len(matchers), self._grammars.tokenizer.vocab_size)
+        rows = [(each._matcher, row) for row, each in enumerate(matchers)]
+        fill_next_token_bitmask_par(self._grammars.threads, rows, masks)
         for row, each in enumerate(matchers):
             if each._emptying and (left := masks[row] & each._emptying.others).any():
                 masks[row] = left

@@ -41,7 +41,11 @@ def check_labels(given: Any) -> Labels:
         raise ValueError("expected a list of labels, or label: description pairs")
     labels: Labels = {}
     for item in [given] if isinstance(given, Mapping) else given:
-        for value, description in _pairs(item):
+        if isinstance(item, Mapping) and item.keys() == {"label", "description"}:
+            pairs: Iterable[tuple[Any, Any]] = [(item["label"], item["description"])]
+        else:
+            pairs = item.items() if isinstance(item, Mapping) else [(item, None)]
+        for value, description in pairs:
             if not isinstance(value, str | int | float | Enum) or not (label := label_text(value)).strip():
                 raise ValueError(f"a label must be text that is not empty, but one is {value!r}")
             if label in labels:
@@ -50,13 +54,6 @@ def check_labels(given: Any) -> Labels:
             if len(labels) > limits.LABELS:
                 raise ValueError(f"there are more labels than the limit of {limits.LABELS:,}; choose a group first")
     return labels
-
-
-def _pairs(item: Any) -> Iterable[tuple[Any, Any]]:
-    if not isinstance(item, Mapping):
-        return [(item, None)]
-    is_record = item.keys() == {"label", "description"}
-    return [(item["label"], item["description"])] if is_record else item.items()
 
 
 class LabelFitter:

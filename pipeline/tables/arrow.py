@@ -1,7 +1,7 @@
 """Sources that are Arrow already: Parquet and Arrow files, and tables in memory."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -63,13 +63,8 @@ class IpcSource:
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         with pa.memory_map(str(self._path)) as file:
-            stored: Iterable[pa.RecordBatch]
-            if self._is_stream:
-                stored = pa.ipc.open_stream(file)
-            else:
-                reader = pa.ipc.open_file(file)
-                stored = map(reader.get_batch, range(reader.num_record_batches))
-            for batch in stored:
+            reader: Any = pa.ipc.open_stream(file) if self._is_stream else pa.ipc.open_file(file)
+            for batch in reader if self._is_stream else map(reader.get_batch, range(reader.num_record_batches)):
                 batch.validate()
                 yield from MemorySource(pa.Table.from_batches([batch])).batches(columns)
 

@@ -14,6 +14,7 @@ _KEPT = b"prefixflow.kept"
 """In a field's metadata: the plain type that the column has in the results."""
 _KEPT_TYPES: dict[bytes, pa.DataType] = {b"double": pa.float64(), b"large_string": pa.large_string()}
 _UNTYPED_IN = b"prefixflow.untyped_in"
+_FIT_JSON = (pa.string(), pa.large_string(), pa.bool_(), pa.json_())
 
 
 def numbers_field(name: str) -> "pa.Field[Any]":
@@ -74,7 +75,7 @@ def _common_type(kinds: list[tuple[str, pa.DataType]], column: str) -> pa.DataTy
                 schemas = [pa.schema([("", each)]) for each in pair]
                 known = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
             except pa.ArrowException:
-                if not all(map(_fits_json, pair)):
+                if not all(_is_number(each) or each in _FIT_JSON for each in pair):
                     raise JobError(f"column '{column}' is {kind} in {file}, but {known} before") from None
                 known = pa.json_()
     return known
@@ -82,10 +83,6 @@ def _common_type(kinds: list[tuple[str, pa.DataType]], column: str) -> pa.DataTy
 
 def _is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind)
-
-
-def _fits_json(kind: pa.DataType) -> bool:
-    return _is_number(kind) or kind in (pa.string(), pa.large_string(), pa.bool_(), pa.json_())
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:

@@ -2,19 +2,23 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from prefixflow.pipeline import limits
 from prefixflow.pipeline.errors import RowError
-from prefixflow.pipeline.tables.cells import cell_values
+from prefixflow.pipeline.tables.arrow import json_value, python_values
 from prefixflow.pipeline.tables.mixed import untyped_files
 from prefixflow.pipeline.tables.source import FAULT, LINE
 from prefixflow.pipeline.tables.table import FILE
 from prefixflow.pipeline.templates.untyped import Untyped
+
+Mending = Callable[[Any], Any]
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +81,49 @@ def read_rows(batches: Iterable[pa.RecordBatch], columns: Sequence[str], index: 
             place = f"row {index}" + (f" ({file}, line {line})" if line else "")
             yield Row(index, place, dict(zip(columns, cells, strict=True)), fault)
             index += 1
+
+
+def cell_values(array: "pa.Array[Any]") -> list[Any]:
+    """Values as their owner knows them, where Arrow's way into Python would show how they are stored."""
+    values = python_values(array)
+    mend = None if array.type == pa.json_() else _mending(array.type)
+    return [_mended(mend, value) for value in values] if mend else values
+
+
+def _mended(mend: Mending | None, value: Any) -> Any:
+    return value if mend is None or value is None else mend(value)
+
+
+def _mending(kind: pa.DataType) -> Mending | None:
+    """None for a type whose values are right as they are."""
+    if isinstance(kind, pa.JsonType):
+        return json_value
+    if kind in (pa.float16(), pa.float32()):  # With the fewest digits that give the same bits.
+        narrow = np.float16 if kind == pa.float16() else np.float32
+        return lambda number: float(str(narrow(number)))
+    if isinstance(kind, pa.StructType):
+        fields = {field.name: mend for field in kind if (mend := _mending(field.type))}
+        return (lambda struct: {k: _mended(fields.get(k), v) for k, v in struct.items()}) if fields else None
+    if isinstance(kind, pa.MapType):
+        item = _mending(kind.item_type)
+        return lambda pairs: _object([[key, _mended(item, value)] for key, value in map(_pair, pairs)])
+    if isinstance(kind, _LISTS):
+        item = _mending(kind.value_type)
+        return (lambda values: [_mended(item, value) for value in values]) if item else None
+    if isinstance(kind, pa.DictionaryType):
+        return _mending(kind.value_type)
+    return _mending(kind.storage_type) if isinstance(kind, pa.FixedShapeTensorType) else None
+
+
+def _pair(entry: Any) -> Any:
+    """`python_values` gives a map's entries as structs if Python cannot hold one of them."""
+    return entry.values() if isinstance(entry, dict) else entry
+
+
+def _object(pairs: list[list[Any]]) -> Any:
+    """A map stays a list of pairs if its keys repeat, or are not text."""
+    named = {key: value for key, value in pairs if isinstance(key, str)}
+    return named if len(named) == len(pairs) else pairs
 
 
 def _within_limits(value: Any, column: str) -> Any:

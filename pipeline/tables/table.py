@@ -32,7 +32,7 @@ from prefixflow.pipeline.templates.paths import locate
 from prefixflow.pipeline.urls import Url
 
 FILE = "\0file"
-_PLACES = pa.schema([(FILE, pa.string()), (LINE, pa.int64()), (FAULT, pa.string())])
+_PLACES: dict[str, pa.DataType] = {FILE: pa.string(), LINE: pa.int64(), FAULT: pa.string()}
 
 
 class _Part(NamedTuple):
@@ -111,7 +111,7 @@ class Table:
 
     def schema_of(self, columns: Sequence[str]) -> pa.Schema:
         """The schema of `batches(columns)`."""
-        return pa.schema([*map(self._field, columns), *_PLACES])
+        return pa.schema([*map(self._field, columns), *pa.schema(_PLACES)])
 
     def batches(self, columns: Sequence[str], limit: int | None = None) -> Iterator[pa.RecordBatch]:
         schema, names = self.schema_of(columns), list(map(template_name, columns))

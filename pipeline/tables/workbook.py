@@ -31,7 +31,7 @@ def read_workbook(path: Path, settings: ReadingSettings) -> Source:
     top, left = sheet.start or (0, 0)
     grid: list[list[Any]] = sheet.to_python()
     if any(isinstance(cell, float) and abs(cell) >= _EXACT for cells in grid for cell in cells):
-        _restore_digits(grid, _sheet_xml(path, sheet.name), top, left)
+        _restore_digits(grid, path, sheet.name, top, left)
     rows = [(number, list(map(_value, cells))) for number, cells in enumerate(grid, top + 1) if extent(cells)]
     if not rows:
         return RecordSource(list)
@@ -68,17 +68,14 @@ def _sheet_name(book: CalamineWorkbook, wanted: str | None) -> str:
     return (filled or book.sheet_names)[0]
 
 
-def _sheet_xml(path: Path, name: str) -> bytes:
+def _restore_digits(grid: list[list[Any]], path: Path, name: str, top: int, left: int) -> None:
+    """Calamine reads every number as a float, while a file that a program wrote may have more digits."""
     with ZipFile(path) as book:
         sheets, links = (ElementTree.fromstring(book.read(part)) for part in _INDEXES)
         sheet = next(sheet for sheet in sheets.iterfind(".//{*}sheet") if sheet.get("name") == name)
         link = next(value for key, value in sheet.items() if key.endswith("}id"))
         target = next(each.attrib["Target"] for each in links if each.get("Id") == link)
-        return book.read(f"xl/{target.lstrip('/').removeprefix('xl/')}")
-
-
-def _restore_digits(grid: list[list[Any]], xml: bytes, top: int, left: int) -> None:
-    """Calamine reads every number as a float, while a file that a program wrote may have more digits."""
+        xml = book.read(f"xl/{target.lstrip('/').removeprefix('xl/')}")
     for letters, number, digits in _LONG_INTEGER.findall(xml):
         column = sum((letter - 64) * 26**power for power, letter in enumerate(letters[::-1]))
         cells = grid[int(number) - 1 - top]

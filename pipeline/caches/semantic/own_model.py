@@ -29,16 +29,14 @@ def choose_verifier(name: str, builder: RequestBuilder, answer_alone: AnswerAlon
 
 def model_doubts(builder: RequestBuilder, answer_alone: AnswerAlone, pairs: Sequence[Pair]) -> list[float]:
     """The probability of `no`."""
-    requests = list(builder.encoder.requests(_draft(builder, order, pair) for order, pair in enumerate(pairs)))
-    doubts = {
-        each.order: dict(each.scores)["no"] for each in (answer_alone(requests) if requests else ()) if each.scores
-    }
+    chat, task, drafts = builder.model.chat, next(iter(builder.encoder.openings)), []
+    for order, pair in enumerate(pairs):
+        question = _QUESTION.format(*(json.dumps(text, ensure_ascii=False) for text in pair))
+        content = chat.tokenizer.escape(question) if chat.raw else question
+        prompt = prompt_for([{"role": "user", "content": content}], (), _YES_OR_NO, chat)
+        origin = Origin(order=order, row=order, task=task.name)
+        drafts.append(Draft(origin, task, Row(order, f"pair {order}", {}), prompt))
+    requests = list(builder.encoder.requests(drafts))
+    answers = answer_alone(requests) if requests else []
+    doubts = {each.order: dict(each.scores)["no"] for each in answers if each.scores}
     return [doubts.get(order, 1.0) for order in range(len(pairs))]
-
-
-def _draft(builder: RequestBuilder, order: int, pair: Pair) -> Draft:
-    chat, task = builder.model.chat, next(iter(builder.encoder.openings))
-    question = _QUESTION.format(*(json.dumps(text, ensure_ascii=False) for text in pair))
-    content = chat.tokenizer.escape(question) if chat.raw else question
-    prompt = prompt_for([{"role": "user", "content": content}], (), _YES_OR_NO, chat)
-    return Draft(Origin(order=order, row=order, task=task.name), task, Row(order, f"pair {order}", {}), prompt)

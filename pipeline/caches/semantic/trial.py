@@ -18,12 +18,11 @@ def look_back(rows: Sequence[Example], embedder: Embedder, count: int, are_label
     vectors = embedder.embed([row.cells for row in rows])
     index, queries = VectorIndex(vectors[0].shape), []
     for number, (row, vector) in enumerate(zip(rows, vectors, strict=True)):
-        fits = embedder.fits(row.cells)
-        queries.append(
-            Query(row.cells, neighbors_among(rows, index.nearest(vector, count), are_labels) if fits else [])
-        )
-        if fits:
+        found = []
+        if embedder.fits(row.cells):
+            found = index.nearest(vector, count)
             index.add([number], [vector])
+        queries.append(Query(row.cells, neighbors_among(rows, found, are_labels)))
     return queries
 
 
