@@ -48,7 +48,7 @@ class Server:
 
         def ended():
             runs = [run for run in self.client.read_task_runs() if run.flow_run_id == flow_run.id]
-            return runs if sum(run.state.is_final() for run in runs) >= count else None
+            return runs if sum(run.state.is_final() for run in runs if run.state) >= count else None
 
         return wait_for(ended, 60)
 
