@@ -19,6 +19,7 @@ from prefixflow.pipeline.store.durable import durable
 from prefixflow.pipeline.tables.names import template_name
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tasks.batch_file.task import is_batch_file
+from prefixflow.pipeline.tasks.request_table import CONVERSATIONS
 from prefixflow.pipeline.urls import Url
 from prefixflow.pipeline.validation import user_path
 
@@ -75,13 +76,13 @@ def _lines(table: Table, input: str, model: str | None, reading: dict[str, Any])
     if "columns" in reading:
         yield f"columns: {_list(reading['columns'])}  # the first row looks like data; if not, list its names here"
     if is_batch:
-        yield "# Each line of an OpenAI batch file is a finished request, so there are no tasks."
+        yield "# Each line of a batch file is a finished request, so there are no tasks."
         return
     guesses = guess(table)
     if guesses.id and _can_be_kept(guesses.id):
         yield _key("id", guesses.id, "names a row in the results")
     yield "# keep: []  # more columns to copy to the results"
-    has_turns = template_name(guesses.messages or "") == "messages" and guesses.awaits_answer
+    has_turns = template_name(guesses.messages or "") in CONVERSATIONS and guesses.awaits_answer
     if guesses.has_prompts or (has_turns and not guesses.expected):
         yield "# Each row is a finished request, so there are no tasks."
         yield "max_tokens: 128  # the longest answer, unless a row has its own"

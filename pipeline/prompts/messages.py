@@ -13,6 +13,11 @@ Message = dict[str, Any]
 Tool = dict[str, Any]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_SPEAKERS = {
+    **{"human": "user", "observation": "tool", "function_response": "tool"},
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
+}
+"""ShareGPT's names for the roles."""
 
 
 def check_messages(messages: Any, column: str) -> list[Message]:
@@ -65,6 +70,8 @@ def _check_message(message: Any) -> Message:
     if len(message) == 2 and message.get("role") in ("user", "assistant") and isinstance(message.get("content"), str):
         return {"role": message["role"], "content": message["content"]}
     message = without_nulls(message)
+    if "role" not in message and isinstance(message.get("from"), str):
+        message = _from_sharegpt(message)
     if "role" not in message:
         raise ValueError("has no role")
     if not isinstance(role := message["role"], str) or role not in _ROLES:
@@ -76,6 +83,18 @@ def _check_message(message: Any) -> Message:
     if "content" not in message:
         raise ValueError("has no content")
     return {"role": _ROLES[message.pop("role")], "content": _text(message.pop("content")), **message}
+
+
+def _from_sharegpt(turn: Message) -> Message:
+    """Its other keys, such as `weight` and `markdown`, are for training or display."""
+    speaker = turn["from"].lower()
+    if speaker != "function_call":
+        return {"role": _SPEAKERS.get(speaker, speaker)} | ({"content": turn["value"]} if "value" in turn else {})
+    try:
+        calls = json.loads(turn["value"])
+    except (LookupError, TypeError, ValueError, RecursionError):
+        raise ValueError("is a function_call whose value is not valid JSON") from None
+    return {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
 
 
 def _text(content: Any) -> str:

@@ -24,9 +24,24 @@ READERS: _Readers = {
     **dict.fromkeys((".parquet", ".pq"), lambda path, _: ParquetSource(path)),
     **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), lambda path, _: IpcSource(path)),
     **_STREAMED,
-    **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), read_workbook),
 }
 TEXT_ENDINGS = (".txt", ".md")
+_WAYS_OUT = {
+    (".db", ".sqlite", ".sqlite3", ".duckdb", ".mdb", ".accdb"): "it is a database; export a table or a query",
+    (".zip", ".tar", ".tgz", ".7z", ".rar"): "it is an archive; unpack it and name the folder, or export the table",
+    (".pkl", ".pickle"): "it is a pickle, which can run code when it is read; export the table",
+}
+
+
+def unknown_ending(path: Path) -> str:
+    """Why a file without a reader is refused, and what to do."""
+    if way := next((way for endings, way in _WAYS_OUT.items() if ending(path) in endings), None):
+        return f"{way} as Parquet, CSV or JSON Lines. In Python, 'input' may also be a Polars, Arrow or pandas table."
+    return (
+        f"the known endings are {', '.join(READERS)}. To read it as CSV, set 'separator' "
+        "(or --separator). For one row from each .txt or .md file, name their folder."
+    )
 
 
 def ending(path: Path) -> str:

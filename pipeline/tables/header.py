@@ -12,6 +12,7 @@ from prefixflow.pipeline.tables.names import template_name, template_names
 logger = logging.getLogger(__name__)
 
 FIRST_ROWS = 100
+_MOST_TITLES = 2
 NO_HEADER = "If it has no header, name its columns in the job, as in 'columns: [id, text]'."
 
 _Rows = list[tuple[int, list[Any]]]
@@ -34,7 +35,18 @@ def header_index(rows: Sequence[Sequence[object]]) -> int:
     if len(rows[0]) == 1 and is_one_column(rows):
         return 0
     width = min(multimode(width for width in map(extent, rows) if width > 1), default=1)
-    return next(index for index, row in enumerate(rows) if 2 * extent(row) > width)
+    index = next(index for index, row in enumerate(rows) if 2 * extent(row) > width)
+    return 0 if _is_side_note(rows, index) else index
+
+
+def _is_side_note(rows: Sequence[Sequence[object]], index: int) -> bool:
+    """Whether that row is wide only by a note beside a table of one column, which starts at the top."""
+    cut = [row[: extent(row)] for row in rows]
+    if len(cut[0]) > 1 or not is_one_column(cut) or not is_one_column(cut[index + 1 :]):
+        return False
+    # Or else it names columns that are still empty. A title has more words than such a name.
+    top, own = (len(str(rows[each][0] or "").split()) for each in (0, index))
+    return index > _MOST_TITLES or top <= own or not own
 
 
 def may_be_data(rows: Sequence[Sequence[object]]) -> bool:

@@ -19,7 +19,7 @@ import pyarrow as pa
 from prefixflow.pipeline.errors import JobError, suggestion
 from prefixflow.pipeline.tables.arrow import MemorySource, python_rows, python_values
 from prefixflow.pipeline.tables.finding import fetch_files, find_files
-from prefixflow.pipeline.tables.formats import READERS, TEXT_ENDINGS, ending
+from prefixflow.pipeline.tables.formats import READERS, TEXT_ENDINGS, ending, unknown_ending
 from prefixflow.pipeline.tables.mixed import common_field, kept_type
 from prefixflow.pipeline.tables.names import by_template_name, template_name
 from prefixflow.pipeline.tables.partitions import PartitionSource, partition_values
@@ -169,10 +169,7 @@ class Table:
         for file, inside in files.items():
             with self._reading(str(self.origins[file])):
                 if not (reader := READERS.get(ending(file), self._settings.separator and READERS[".csv"])):
-                    raise JobError(
-                        f"the known endings are {', '.join(READERS)}. To read it as CSV, set 'separator' "
-                        "(or --separator). For one row from each .txt or .md file, name their folder."
-                    )
+                    raise JobError(unknown_ending(file))
                 source = reader(file, self._settings)
             name = inside.as_posix() if inside.name else file.name
             if (inside.name or is_listed) and not source.schema.names and not any(map(len, source.batches([]))):

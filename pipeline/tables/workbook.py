@@ -30,7 +30,8 @@ def read_workbook(path: Path, settings: ReadingSettings) -> Source:
         raise JobError(f"it is not a workbook that can be opened ({error})") from None
     top, left = sheet.start or (0, 0)
     grid: list[list[Any]] = sheet.to_python()
-    if any(isinstance(cell, float) and abs(cell) >= _EXACT for cells in grid for cell in cells):
+    is_xml = path.suffix.lower() in (".xlsx", ".xlsm")
+    if is_xml and any(isinstance(cell, float) and abs(cell) >= _EXACT for cells in grid for cell in cells):
         _restore_digits(grid, path, sheet.name, top, left)
     rows = [(number, list(map(_value, cells))) for number, cells in enumerate(grid, top + 1) if extent(cells)]
     if not rows:

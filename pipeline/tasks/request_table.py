@@ -1,11 +1,13 @@
 """The one task of a request table, whose rows are finished prompts."""
 
 import json
+import logging
 import re
 from functools import lru_cache, partial
 from typing import Any
 
 import pyarrow as pa
+from more_itertools import rstrip
 from pydantic import ValidationError
 
 from prefixflow.pipeline.answers.decoding import Decoding
@@ -28,6 +30,10 @@ from prefixflow.pipeline.tasks.task import StandaloneTask
 from prefixflow.pipeline.templates.untyped import Untyped, is_untyped
 from prefixflow.pipeline.validation import explain
 
+logger = logging.getLogger(__name__)
+
+CONVERSATIONS = ("messages", "conversations", "conversation")
+"""The last two are the names in data sets, such as ShareGPT and WildChat."""
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 _COLUMNS = ("prompt", "messages", "tools", "labels", "schema", "sampling_params", *_SYSTEM)
 _INSTEAD = {
@@ -39,8 +45,8 @@ _INSTEAD = {
     "Give 'labels', or a JSON Schema as 'schema'": (
         *("guided_regex", "guided_grammar", "guided_decoding", "structured_outputs", "logit_bias"),
     ),
-    "Repeat the row, or use 'n' in an OpenAI batch file": ("n", "best_of", "num_return_sequences"),
-    "Use it in an OpenAI batch file": ("logprobs", "top_logprobs", "tool_choice"),
+    "Repeat the row, or use 'n' in a batch file": ("n", "best_of", "num_return_sequences"),
+    "Use it in a batch file": ("logprobs", "top_logprobs", "tool_choice"),
     "Give 'temperature', which samples if it is above 0": ("do_sample", "num_beams"),
     "Set the job's 'chat_template_options'": ("chat_template_kwargs",),
     "Set the job's 'thinking'": ("enable_thinking", "reasoning_effort"),
@@ -52,12 +58,18 @@ class RequestTableTask(StandaloneTask):
     def __init__(self, job: Job, options: Options, table: Table) -> None:
         super().__init__(job, options)
         names = template_names(table.names)
-        if names and "prompt" not in names and ("messages" not in names or options.raw):
+        self._turns = "messages" if "prompt" in names else next((n for n in CONVERSATIONS if n in names), "messages")
+        if names and "prompt" not in names and (self._turns not in names or options.raw):
             wanted = "--raw needs a 'prompt' column" if options.raw else "a request table needs 'prompt' or 'messages'"
             found = f"the columns are: {', '.join(table.names)}. A job file can make prompts of them."
             raise JobError(f"{wanted}, but {found}{table.header_hint}")
         self._settings = [name for name in SamplingSettings.model_fields if name in names]
         self.columns = [name for name in _COLUMNS if name in names] + self._settings
+        if self._turns != "messages":
+            self.columns.append(self._turns)
+            logger.info("Each of '%s' is answered at its last user turn; a reply to that is left out.", self._turns)
+        elif {"prompt", "messages"} <= names:
+            logger.info("Where 'prompt' is a turn of 'messages', it is answered, and later turns are left out.")
         self.output = TextOutput(self.name, "finish_reason", *(["probability"] if "labels" in names else []))
         self.expected = "expected" if "expected" in names else None
         self._structs = {f.name for f in table.schema_of(["labels", "schema"]) if pa.types.is_struct(f.type)}
@@ -95,15 +107,15 @@ class RequestTableTask(StandaloneTask):
         return decoding
 
     def _messages(self, row: Row, raw: bool) -> list[Message]:
-        if (given := row.nested("messages")) is None and "prompt" in self.columns:
-            return [{"role": "user", "content": row.text("prompt")}]
+        if (given := row.nested(self._turns)) is None and "prompt" in self.columns:
+            return _prompt(row, raw)
+        messages = _conversation(given, self._turns, raw)
         if row["prompt"] not in (None, ""):
-            raise RowError("invalid_messages", "the row has both a prompt and messages; give one of them")
-        if raw:
-            raise RowError("invalid_messages", "the row has messages, but --raw takes only a prompt")
-        if not (messages := check_messages(given, "messages")):
-            raise RowError("invalid_messages", "column 'messages' is an empty list")
-        return messages
+            return _up_to(_prompt(row, raw), messages)
+        if self._turns == "messages":
+            return messages
+        # A data set's conversation ends with a whole reply, which leaves nothing to continue.
+        return list(rstrip(messages, lambda turn: turn["role"] == "assistant")) or messages
 
     def _with_system(self, messages: list[Message], row: Row, raw: bool) -> list[Message]:
         if not (texts := [row.text(name) for name in self._system if row[name] not in (None, "")]):
@@ -113,6 +125,30 @@ class RequestTableTask(StandaloneTask):
         if messages[0]["role"] == "system":
             texts, messages = [*texts, messages[0]["content"]], messages[1:]
         return [{"role": "system", "content": paragraphs(*dict.fromkeys(texts))}, *messages]
+
+
+def _prompt(row: Row, raw: bool) -> list[Message]:
+    """TRL's may be a conversation."""
+    if isinstance(given := row["prompt"], list):
+        return _conversation(given, "prompt", raw)
+    return [{"role": "user", "content": row.text("prompt")}]
+
+
+def _conversation(given: Any, column: str, raw: bool) -> list[Message]:
+    if raw:
+        raise RowError("invalid_messages", "the row has messages, but --raw takes only a prompt that is text")
+    if not (messages := check_messages(given, column)):
+        raise RowError("invalid_messages", f"column '{column}' is an empty list")
+    return messages
+
+
+def _up_to(prompt: list[Message], messages: list[Message]) -> list[Message]:
+    """UltraChat and its like have the prompt, and beside it a conversation that goes on from there."""
+    wanted, turns = ([(turn["role"], turn["content"].strip()) for turn in each] for each in (prompt, messages))
+    for end in range(len(wanted), len(turns) + 1):
+        if turns[end - 1] == wanted[-1] and turns[end - len(wanted) : end] == wanted:
+            return messages[:end]
+    raise RowError("invalid_messages", "the row has both a prompt and messages that lack it; give one of them")
 
 
 def _check_columns(names: set[str]) -> None:

@@ -49,6 +49,15 @@ class Surroundings(NamedTuple):
     """Every task's result columns, by their template names."""
 
 
+def _expected_column(task: str, column: str | None, table: Table) -> str | None:
+    """A job that was tried on rows with known answers goes on to run on rows without."""
+    if not column or column in table or not table.names:
+        return column
+    hint = suggestion(column, table.names)
+    logger.warning("Task '%s' gets no metrics: the input has no column '%s' of right answers.%s", task, column, hint)
+    return None
+
+
 class TemplatedTask(RowTask):
     def __init__(self, name: str, kind: Kind, sampling: Mapping[str, Any], around: Surroundings) -> None:
         job, table, files, _ = around
@@ -57,7 +66,7 @@ class TemplatedTask(RowTask):
         self._fitting = fitting = job.fitting(name)
         check_embedder(fitting.embedder)
         self._notes = NotePrompts(fitting, kind.decoding, sampling, f"tasks.{name}")
-        self.expected = task.expected and table.require(task.expected, f"tasks.{name}.expected")
+        self.expected = _expected_column(name, task.expected, table)
         self._job, self._layout = job, job.chosen_layout
         self._examples = examples_of(name, task, kind, sampling.get("seed", 0), files)
         self._example_texts = {plain_text(shot.user) for shot in self._examples}

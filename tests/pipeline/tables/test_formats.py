@@ -5,6 +5,7 @@ import datetime
 import gzip
 import json
 import lzma
+import zipfile
 
 import openpyxl
 import polars as pl
@@ -305,3 +306,31 @@ def test_reading_options_override_the_job_and_are_in_the_fingerprint(make_job, r
 def test_a_wrong_reading_key_is_refused(make_job, key):
     with pytest.raises(JobError, match=f"^{next(iter(key))}: "):
         make_job("a.csv", **key)
+
+
+@pytest.mark.parametrize("noted", [[0], [2], [4], [1, 3]])
+def test_a_note_beside_one_column_is_not_the_header(tmp_path, noted):
+    rows = [["text", None], *([text, "seen" if n in noted else None] for n, text in enumerate("abcde"))]
+    for path in (write_csv(tmp_path / "a.csv", rows), write_sheets(tmp_path / "a.xlsx", a=rows)):
+        assert [row["text"] for row in read(path)] == list("abcde")
+
+
+def test_a_title_stays_one_above_a_column_that_is_still_empty(tmp_path):
+    path = write_sheets(tmp_path / "a.xlsx", a=[["Open tickets"], ["text", "label"], ["a"], ["b"]])
+    assert read(path) == [{"text": text, "label": None} for text in "ab"]
+
+
+def test_an_opendocument_sheet_is_read(tmp_path):
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = "".join(f"<table:table-row>{''.join(map(cell.format, row))}</table:table-row>" for row in [HEADER, ROWS[2]])
+    with zipfile.ZipFile(path := tmp_path / "a.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="a">{rows}</table:table>')
+    assert read(path) == OBJECTS[2:]
+
+
+@pytest.mark.parametrize(("name", "way"), [("a.db", "database; export"), ("a.zip", "unpack"), ("a.xls", "workbook")])
+def test_a_file_that_is_no_table_is_refused_with_the_cause(tmp_path, name, way):
+    with pytest.raises(JobError, match=way):
+        read(write(tmp_path / name, "x"))

@@ -56,3 +56,33 @@ def test_a_last_assistant_turn_is_continued(table, run, show, tokenizer, tiny_mo
     assert results["output"][0] == tokenizer.decode(generate(tiny_model, [prompt], 4)[0], skip_special_tokens=True)
     assert results["output"][2] in ("pays", "keeps")
     assert results["error_code"].to_list() == [None, None, None, "invalid_messages"]
+
+
+def test_data_sets_are_answered_as_they_are_published(table, show, tokenizer):
+    talk = turns(("system", "Be brief."), QUESTION, ("assistant", "Ann."), ("user", "Why?"), ("assistant", "Rent."))
+    speakers = {"system": "system", "user": "human", "assistant": "gpt"}
+    shared = [{"from": speakers[turn["role"]], "value": turn["content"], "weight": None} for turn in talk]
+    for row, asked in [
+        ({"conversations": shared}, talk[:4]),
+        ({"conversations": json.dumps(shared[:2])}, talk[:2]),
+        ({"conversation": talk}, talk[:4]),
+        ({"messages": shared[:4]}, talk[:4]),
+        ({"prompt": talk[:2], "completion": talk[2:3]}, talk[:2]),
+        ({"prompt": "Who? ", "messages": talk}, talk[:2]),
+        ({"prompt": talk[:4], "messages": talk}, talk[:4]),
+    ]:
+        assert show(table(row))["token_ids"] == chat_ids(tokenizer, asked)
+    job = table({"conversations": shared[:3]}, messages="conversations", tasks={"a": "Why?"})
+    assert show(job)["token_ids"] == chat_ids(tokenizer, talk[:4])
+
+
+def test_a_prompt_that_its_messages_lack_is_an_error(table, run):
+    [error] = run(table({"prompt": "Why?", "messages": turns(QUESTION)})).results["error"]
+    assert "both a prompt and messages" in error
+
+
+def test_a_job_runs_without_its_expected_column(table, run, caplog):
+    task = {"prompt": "{{ text }}", "labels": ["a", "b"], "expected": "known"}
+    result = run(table({"text": "Who?"}, tasks={"kind": task}))
+    assert result.results["kind"][0] in ("a", "b") and not result.summary.get("metrics")
+    assert "no metrics: the input has no column 'known'" in caplog.text
