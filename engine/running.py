@@ -25,7 +25,7 @@ class Running:
     reads: Sequence[Read]
     """For the last of those tokens."""
     searched: int
-    """Slots after those tokens that a label search may fill."""
+    """Slots after those tokens that a label search needs. One that only seeks the best asks for more as it goes."""
 
     def __init__(self, request: Request, most_slots: int) -> None:
         self.request, self.generation = request, Generation(request)
@@ -46,7 +46,7 @@ class Running:
     @property
     def wanted_end(self) -> int:
         needed = self.position + len(self.tokens) + self.searched
-        return min(self._end, needed + max(FIRST_ROOM, len(self._fed) // 2))
+        return min(self._end, needed + max(FIRST_ROOM, (len(self._fed) + self.searched) // 2))
 
     def take_seat(self, leaf: Node, seat: int, room_end: int) -> None:
         self.leaf, self.seat, self.room_end = leaf, seat, room_end
@@ -99,6 +99,16 @@ class Running:
             self._is_stale, self.position, self._run_again = True, self.position - 1, self._run_again + 1
         return feed is None or self._take(feed)
 
+    def widen_search(self) -> bool:
+        """Its search has filled its room. Returns whether it can ever have more."""
+        self.searched = self.room_end - self.position + 1
+        return not self._has_outgrown()
+
+    def restart_search(self) -> None:
+        """With much more room, so that few searches start over twice."""
+        self.in_flight -= 1
+        self.searched = min(4 * self.searched, self._end - self.position)
+
     def finish(self) -> Completion:
         """Call it while the path is still held."""
         completion, prompt_tokens = self.generation.completion, len(self.request.prompt)
@@ -113,7 +123,8 @@ class Running:
             self._fed.pop()
             self.position, self._run_again = self.position - 1, self._run_again + 1
         self.tokens, self.reads = feed.tokens, feed.reads
-        self.searched = search.trie.size if feed.reads and (search := feed.reads[-1].search) else 0
+        search = feed.reads[-1].search if feed.reads else None
+        self.searched = 0 if search is None else search.trie.size if search.scores_all else 1
         self._fed += feed.tokens
         return self._has_outgrown()
 

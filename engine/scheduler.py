@@ -131,7 +131,21 @@ class Scheduler:
         if batch.searches:
             found = self._searching.receive(batch.searches, logprobs)
             ended += [running for running, labels in found if running.receive([labels])]
+            ended += [running for running in self._searching.cramped(batch.searches) if not self._widen(running)]
         return [self._retire(running) for running in ended]
+
+    def _widen(self, running: Running) -> bool:
+        """More room for a search, which starts over if the pool has none now. False if it never will."""
+        start, can_grow = running.room_end, running.widen_search()
+        if can_grow and self.admission.extend(running):
+            self._searching.add_room(running, start)
+            return True
+        self._searching.abandon(running)
+        if can_grow:
+            running.restart_search()
+            self.admission.preempt(running)
+            del self.running[running]
+        return can_grow
 
     def _choose(self, tokens_left: int, reads_left: int) -> Work:
         """The last row is cut where a budget ends."""

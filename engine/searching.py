@@ -72,19 +72,40 @@ class Searching:
         np.subtract.at(self._room, seats, work.moves.counts)
         for running in work.starting:
             self._rows[running.seat], self._prompt_end[running.seat] = running, running.position
-            self._later_room[running.seat] = cut(running.leaf.extents, running.position - running.leaf.start)[1]
-        for seat in {*seats[self._room[seats] == 0].tolist(), *(running.seat for running in work.starting)}:
-            if later := self._later_room[seat]:
-                self._next_slot[seat], self._room[seat] = later.pop(0)
+            self.add_room(running, running.position)
+        for seat in set(seats[self._room[seats] == 0].tolist()):
+            self._take_next_extent(seat)
 
     def receive(self, work: SearchWork, logprobs: Floats) -> Iterator[tuple[Running, Reading]]:
         """The rows whose search has ended, with their labels."""
-        searches = self._searches
-        for seat, reading in searches.receive(work.ways, logprobs, work.last_slots).items():
-            running = self._rows.pop(seat)
-            running.generation.completion.decode_steps += searches.steps.item(seat)
-            running.generation.completion.decode_tokens += searches.fed.item(seat)
-            yield running, reading
+        for seat, reading in self._searches.receive(work.ways, logprobs, work.last_slots).items():
+            yield self._leave(seat), reading
+
+    def cramped(self, work: SearchWork) -> list[Running]:
+        """After `receive`: the rows that go on, and have filled their room."""
+        seats = work.ways.paths.seats
+        return [
+            self._rows[seat] for seat in dict.fromkeys(seats[self._room[seats] == 0].tolist()) if seat in self._rows
+        ]
+
+    def add_room(self, running: Running, start: int) -> None:
+        """Its leaf has gained slots from the position `start` on."""
+        self._later_room[running.seat] = cut(running.leaf.extents, start - running.leaf.start)[1]
+        self._take_next_extent(running.seat)
+
+    def abandon(self, running: Running) -> None:
+        self._searches.abandon(running.seat)
+        self._leave(running.seat)
+
+    def _leave(self, seat: int) -> Running:
+        running = self._rows.pop(seat)
+        running.generation.completion.decode_steps += self._searches.steps.item(seat)
+        running.generation.completion.decode_tokens += self._searches.fed.item(seat)
+        return running
+
+    def _take_next_extent(self, seat: int) -> None:
+        if later := self._later_room[seat]:
+            self._next_slot[seat], self._room[seat] = later.pop(0)
 
     def _own_blocks(
         self, moves: Moves, queries: Indices, slots: Indices, positions: Indices

@@ -3,9 +3,23 @@
 from typing import Any
 
 CELL_CHARACTERS = 100_000_000
+ROW_CHARACTERS = 200_000_000
+"""Of a row as a text file spells it, after unpacking."""
+ROW_LINES = 5_000_000
 MESSAGES = 10_000
 LABELS = 10_000
 ITEMS = 10_000
+TASKS = 1_000
+CHAIN = 50
+"""Tasks of which each reads the one before. Each is a round, and a round replays all earlier ones."""
+TEMPLATE_STEPS = 1_000_000
+"""Turns of loops, and calls, in one rendering."""
+TEMPLATE_DIGITS = 4_300
+"""Python prints no longer number."""
+TEMPLATE_OVERRUNS = 5
+"""Renderings past a limit, with none within, after which the fault is the template's and not a row's."""
+PATTERN_SECONDS = 1
+"""For a `sensitive` pattern on one text, and as much again for each million characters."""
 DEPTH = 100
 """Lists and objects inside one another: in a cell, a schema, or a YAML or JSON file."""
 SCHEMA_DEPTH = 32

@@ -147,6 +147,11 @@ class Searches:
         self._forest.clear(list(ended))
         return ended
 
+    def abandon(self, seat: int) -> None:
+        """For a row that does not wait for `receive`."""
+        self._open = self._open.at(np.flatnonzero(self._open.seats != seat))
+        self._forest.clear([seat])
+
     def _pruned(self, paths: Paths) -> Paths:
         """In order, and without what cannot beat a label of its row."""
         # Complex numbers sort by one part and then the other, and a stable sort is quick over what is in order.

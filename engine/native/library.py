@@ -48,15 +48,19 @@ def build(compiler: str) -> Path:
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
     sources = sorted(_SOURCES.glob("*.[ch]"))
     digest = hashlib.sha256(repr([command, sorted(macros.splitlines()), *map(Path.read_bytes, sources)]).encode())
-    path = Path(torch.hub.get_dir()).with_name("prefixflow") / f"kernels-{digest.hexdigest()[:16]}.so"
-    if not path.exists():
-        with _scratch_in(path.parent) as scratch:
-            built = Path(scratch, path.name)
-            _run([*command, "-shared", "-fPIC", "-o", str(built), *map(str, _SOURCES.glob("*.c")), "-lm"])
-            with built.open("rb") as file:
-                os.fsync(file.fileno())  # Or a power cut could leave half a library under the final name.
-            built.replace(path)
-    return path
+    folder, stem = Path(torch.hub.get_dir()).with_name("prefixflow"), f"kernels-{digest.hexdigest()[:16]}"
+    for path in sorted(folder.glob(f"{stem}-*.so")):
+        if path.name == _name(stem, path):
+            return path
+    with _scratch_in(folder) as scratch:
+        built = Path(scratch, "kernels.so")
+        _run([*command, "-shared", "-fPIC", "-o", str(built), *map(str, _SOURCES.glob("*.c")), "-lm"])
+        return built.replace(folder / _name(stem, built))
+
+
+def _name(stem: str, library: Path) -> str:
+    """It holds a checksum, because loading a damaged library kills the process."""
+    return f"{stem}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
 
 
 def _scratch_in(folder: Path) -> TemporaryDirectory[str]:

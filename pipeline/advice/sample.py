@@ -16,7 +16,7 @@ from prefixflow.pipeline.planning.row_state import Waiting
 from prefixflow.pipeline.prompts.encoding import shared_length
 from prefixflow.pipeline.prompts.messages import Message
 from prefixflow.pipeline.records import TOKEN_BYTES
-from prefixflow.pipeline.tables.rows import Row
+from prefixflow.pipeline.tables.rows import HELD_BYTES, Row
 from prefixflow.pipeline.tasks.prompt import Prompt
 
 Conversation = Sequence[Message]
@@ -47,13 +47,16 @@ class Sample:
         self.job, self.builder = job, builder
         self.prompts: list[Prompt] = []
         self.origins: list[tuple[str, Row]] = []
-        self.rows = size = 0
+        self.rows = size = held = 0
         most, characters = (_REQUESTS, _CHARACTERS) if requests is None else (requests, math.inf)
         for origin, _, row, given, _ in builder.drafts():
             prompt = given.likely if isinstance(given, Waiting) else given
             if len(self.prompts) == most or size >= characters or row.index >= _REQUESTS:
                 break
-            self.rows = row.index + 1
+            if row.index >= self.rows:
+                if held >= HELD_BYTES:
+                    break
+                self.rows, held = row.index + 1, held + row.size
             if isinstance(prompt, Prompt) and len(prompt.text) < _CHARACTERS and not (prompt.is_raw or prompt.choice):
                 self.prompts.append(prompt)
                 self.origins.append((origin.task, row))

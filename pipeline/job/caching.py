@@ -3,6 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
+import regex
 from pydantic import BeforeValidator, Field, PositiveFloat, field_validator, model_validator
 
 from prefixflow.pipeline.job.sampling import as_list
@@ -47,8 +48,9 @@ class Sensitive(Settings):
     def _compile(cls, patterns: list[str]) -> list[str]:
         for pattern in patterns:
             try:
-                re.compile(pattern)
-            except re.error as error:
+                re.compile(pattern)  # It is the stricter of the two.
+                regex.compile(pattern)
+            except (re.error, regex.error, OverflowError, RecursionError) as error:
                 raise ValueError(f"'{pattern}' is not a regular expression: {error}") from None
         return patterns
 

@@ -3,6 +3,7 @@
 Such a list is the prefix tree written depth first: every shared token stands in it once.
 """
 
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -34,7 +35,7 @@ def write_requests(file: BinaryIO, requests: Iterable[Request]) -> None:
     """In small row groups, so that many such files can be read side by side."""
     coded = ((request, shared, request.prompt[shared * TOKEN_BYTES :]) for request, shared in with_shared(requests))
     with pq.ParquetWriter(file, _STORED, compression="zstd", write_statistics=False) as writer:
-        for group in constrained_batches(coded, _GROUP_BYTES, _GROUP_REQUESTS, lambda each: len(each[2]), strict=False):
+        for group in constrained_batches(coded, _GROUP_BYTES, _GROUP_REQUESTS, _size, strict=False):
             writer.write_table(_table(group))
 
 
@@ -44,7 +45,13 @@ def read_requests(path: Path) -> Iterator[Request]:
         for group in range(file.num_row_groups):
             for values in file.read_row_group(group, use_threads=False).to_pylist():
                 prompt = prompt[: values.pop("shared") * TOKEN_BYTES] + values.pop("tokens")
+                values["decoding"] = sys.intern(values["decoding"])  # One copy of a long list of labels.
                 yield Request(**values, prompt=prompt)
+
+
+def _size(coded: tuple[Request, int, bytes]) -> int:
+    request, _, tokens = coded
+    return len(tokens) + len(request.decoding)
 
 
 def _table(group: Iterable[tuple[Request, int, bytes]]) -> pa.Table:

@@ -16,7 +16,7 @@ from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.row_state import Waiting
 from prefixflow.pipeline.prompts.encoding import encode_shared
 from prefixflow.pipeline.records import Answer, Request
-from prefixflow.pipeline.tables.rows import Row
+from prefixflow.pipeline.tables.rows import HELD_BYTES, Row
 from prefixflow.pipeline.tasks.fitting.window import Window
 from prefixflow.pipeline.tasks.prompt import Prompt
 from prefixflow.pipeline.tasks.seeds import RowSeeds
@@ -27,6 +27,8 @@ _BATCH_REQUESTS = 16_384
 _BATCH_CHARACTERS = 16 << 20
 _COUNT_FIRST = 1 << 20
 """A prompt of more characters is counted, which takes little memory, before it is encoded."""
+_MOST_COUNTED = 1_000_000
+"""Tokens past the window at which counting stops."""
 _WAYS_TO_FIT = (
     "For a job's document, set long_documents to map_reduce, retrieve or truncate; "
     "for messages, set long_conversations to recent or summarize."
@@ -49,15 +51,16 @@ class Encoder:
         No draft is read ahead of its batch, as `constrained_batches` would: the planner keeps only one batch's drafts.
         """
         batch: list[Draft] = []
-        size, seeds = 0, _Seeds(self._seeds)
+        size, held, seeds = 0, 0, _Seeds(self._seeds)
         for draft in drafts:
             if isinstance(draft.prompt, Prompt) and len(draft.prompt.text) > _COUNT_FIRST:
                 draft = self._counted(draft, draft.prompt)
+            held += 0 if batch and batch[-1].row.index == draft.row.index else draft.row.size
             batch.append(draft)
             size += len(draft.prompt.text) if isinstance(draft.prompt, Prompt) else 0
-            if len(batch) == _BATCH_REQUESTS or size >= _BATCH_CHARACTERS:
+            if len(batch) == _BATCH_REQUESTS or size >= _BATCH_CHARACTERS or held - draft.row.size >= HELD_BYTES:
                 yield list(self._records(batch, seeds))
-                batch, size = [], 0
+                batch, size, held = [], 0, 0
         if batch:
             yield list(self._records(batch, seeds))
 
@@ -79,8 +82,12 @@ class Encoder:
         return tokens if tokens[: len(start)].tolist() == start else np.concatenate([np.array(start, np.int32), tokens])
 
     def _counted(self, draft: Draft, prompt: Prompt) -> Draft:
+        window = self._window.size
+        if (tokens := self._chat.tokenizer.count(prompt.text, most := window + _MOST_COUNTED)) > most:
+            cause = f"the prompt has over {_MOST_COUNTED:,} tokens more than the window of {window:,}"
+            return draft._replace(prompt=RowError("too_long", f"{cause}. {_WAYS_TO_FIT}"))
         try:
-            _limits(prompt.decoding, self._chat.tokenizer.count(prompt.text), self._window.size)
+            _limits(prompt.decoding, tokens, window)
         except RowError as error:
             return draft._replace(prompt=error)
         return draft

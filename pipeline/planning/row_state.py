@@ -51,6 +51,8 @@ class RowState:
         self._failures: dict[str, Answer] = {}
         self._unfinished: set[str] = set()
         self._results: dict[str, dict[str, Any]] = {}
+        self._with_answers: dict[tuple[str, ...], Row] = {}
+        """By the variables that were added, so that a task's items share one row."""
 
     def moves(self, is_under_way: Callable[[RowTask], bool] = lambda _: False) -> Iterator[Move]:
         """For each task that has not ended. One that is under way is not asked again."""
@@ -106,8 +108,10 @@ class RowState:
             return self._row
         if any(reference.task in self._unfinished for reference in references.values()):
             raise _NotYetError
-        cells = {variable: self._result(each.task)[each.column] for variable, each in references.items()}
-        return replace(self._row, cells=self._row.cells | cells)
+        if (variables := tuple(references)) not in self._with_answers:
+            cells = {variable: self._result(each.task)[each.column] for variable, each in references.items()}
+            self._with_answers[variables] = replace(self._row, cells=self._row.cells | cells)
+        return self._with_answers[variables]
 
     def _result(self, task: str) -> dict[str, Any]:
         if failed := self._failures.get(task):

@@ -7,6 +7,7 @@ control token that it spells. Encoding removes the marks and gives those spellin
 import json
 import re
 import secrets
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -16,6 +17,7 @@ import tokenizers
 
 _MARK = f"0{secrets.token_hex(8)}0"
 _BLOCK_CHARACTERS = 1 << 16
+_LONGEST_WORD = 1 << 16
 WORD_END = r"[^\W\d_](?=[ \n,.\u3001\u3002\uff0c])"
 """A letter before a space or a stop. Tokenizers do not merge across that."""
 _WORD_END = re.compile(WORD_END)
@@ -53,12 +55,17 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> list[int]:
         return self.encode_many([text])[0]
 
-    def count(self, text: str) -> int:
-        """The number of tokens. A long text is counted in blocks, since encoding takes a hundred times its memory."""
+    def count(self, text: str, most: int = sys.maxsize) -> int:
+        """The number of tokens, or any number above `most` if there are more.
+
+        A long text is counted in blocks, since encoding takes a hundred times its memory. Where no word ends, a block
+        ends inside one, and the count can be off by a few tokens.
+        """
         total = start = 0
-        while start < len(text):
-            word_end = _WORD_END.search(text, start + _BLOCK_CHARACTERS)
-            end = word_end.end() if word_end else len(text)
+        while start < len(text) and total <= most:
+            latest = start + _BLOCK_CHARACTERS + _LONGEST_WORD
+            word_end = _WORD_END.search(text, start + _BLOCK_CHARACTERS, latest)
+            end = word_end.end() if word_end else latest
             # With the letter before it, a block is not taken for the start of a text.
             before, block = self.encode_many([text[max(0, start - 1) : start], text[max(0, start - 1) : end]])
             total, start = total + len(block) - len(before), end

@@ -80,6 +80,11 @@ class MemorySource:
         yield from table.to_batches(_at_worst(batch_rows(len(self._table), self._table.nbytes), widest))
 
 
+def plain_bytes(array: "pa.Array[Any]") -> int:
+    """At most, once each row has its own copy of a dictionary's value."""
+    return array.nbytes + len(array) * _longest(array)
+
+
 def _at_worst(rows: int, widest: int) -> int:
     return max(1, min(rows, _WORST_BATCH_BYTES // max(widest, 1)))
 

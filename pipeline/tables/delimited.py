@@ -1,6 +1,7 @@
 """CSV and TSV. Every value is text, as it was typed."""
 
 import csv
+import io
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
@@ -10,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from prefixflow.pipeline import limits
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.tables.header import (
     FIRST_ROWS,
@@ -24,10 +26,11 @@ from prefixflow.pipeline.tables.header import (
 from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.records import Record, RecordSource
 from prefixflow.pipeline.tables.source import ORIGIN, Source
-from prefixflow.pipeline.tables.streams import open_text
+from prefixflow.pipeline.tables.streams import bounded_lines, open_text
 from prefixflow.pipeline.templates.untyped import untyped_field
 
 _SAMPLE_CHARACTERS = 1 << 17
+_SAMPLE_LINE = 1 << 23
 _SET_SEPARATOR = "set 'separator' (or --separator)"
 _UNSPLIT = "\x1f"
 """The separator of a file of one column, whose commas are part of its cells."""
@@ -81,7 +84,8 @@ def _find_separator(path: Path, encoding: str | None, columns: list[str] | None)
     from clevercsv.dialect import SimpleDialect
 
     with open_text(path, encoding) as file:
-        lines = [line for line in file.readlines(_SAMPLE_CHARACTERS) if line.strip()]
+        start = file.read(_SAMPLE_CHARACTERS) + file.readline(_SAMPLE_LINE)
+    lines = [line for line in io.StringIO(start, newline="") if line.strip()]
     sample = "".join(lines)[:_SAMPLE_CHARACTERS].replace("\0", "")
     scores = {
         separator: pattern_score(sample, SimpleDialect(separator, '"', ""))
@@ -143,13 +147,20 @@ def _parsed(path: Path, encoding: str | None, **dialect: Any) -> Iterator[tuple[
     """Each row's cells, and its lines, which last until the next row."""
     written: list[str] = []
 
-    def noted(lines: Iterable[str]) -> Iterator[str]:
-        for line in lines:
+    def noted(lines: Iterable[str | None]) -> Iterator[str]:
+        size = 0
+        for number, line in enumerate(lines, 1):
+            size = (size if written else 0) + len(line or "")
+            if line is None or size > limits.ROW_CHARACTERS or len(written) == limits.ROW_LINES:
+                raise JobError(
+                    f"the row at line {number - len(written)} is longer than the limit of {limits.ROW_CHARACTERS:,} "
+                    f"characters or {limits.ROW_LINES:,} lines; close its quote, or split it over several rows"
+                )
             written.append(line)
             yield line
 
     with open_text(path, encoding) as file:
-        for cells in csv.reader(noted(file), strict=True, **dialect):
+        for cells in csv.reader(noted(bounded_lines(file)), strict=True, **dialect):
             yield cells, written
             written.clear()
 

@@ -7,14 +7,17 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from prefixflow.pipeline import limits
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.records import Record, RecordSource, is_text
 from prefixflow.pipeline.tables.source import Source
-from prefixflow.pipeline.tables.streams import open_text, undecodable
+from prefixflow.pipeline.tables.streams import bounded_lines, open_text, overlong, undecodable
 
 _BUFFER = 1 << 20
-_AFTER_ITEM = re.compile(r"\s*(?:(,)\s*(?=\S)|(?=\]))")
+_SPACES = " \t\r\n"
+"""JSON's, which are fewer than Python's."""
+_AFTER_ITEM = re.compile(rf"[{_SPACES}]*(?:(,)[{_SPACES}]*(?=[^{_SPACES}])|(?=\]))")
 
 
 def read_json_lines(path: Path, settings: ReadingSettings) -> Source:
@@ -44,8 +47,10 @@ def _is_grid(values: list[object]) -> bool:
 
 def _lines(path: Path, encoding: str | None) -> Iterator[Record]:
     with open_text(path, encoding, "surrogateescape") as file:
-        for number, line in enumerate(file, 1):
-            if not is_text(line):
+        for number, line in enumerate(bounded_lines(file), 1):
+            if line is None:
+                yield Record(number, 0, {}, overlong())
+            elif not is_text(line):
                 yield Record(number, 0, {}, undecodable(encoding))
             elif line.strip():
                 try:
@@ -62,7 +67,7 @@ def _items(path: Path, encoding: str | None) -> Iterator[Record]:
     """
     decoder, count, start = json.JSONDecoder(), 0, 0
     with open_text(path, encoding) as file:
-        text = file.read(_BUFFER).lstrip()[1:].lstrip()
+        text = file.read(_BUFFER).lstrip()[1:].lstrip(_SPACES)
         is_open = not text.startswith("]")
         while is_open:
             try:
@@ -70,14 +75,16 @@ def _items(path: Path, encoding: str | None) -> Iterator[Record]:
                 if not (after := _AFTER_ITEM.match(text, end)):
                     raise ValueError("Expecting ',' and an item, or ']'")
             except (ValueError, RecursionError) as error:  # The item may go on past what has been read.
-                if not (more := file.read(max(_BUFFER, len(text) - start))):
-                    cause = getattr(error, "msg", error)
+                cause, room = getattr(error, "msg", error), limits.ROW_CHARACTERS - (len(text) - start)
+                if room <= 0:
+                    raise JobError(f"item {count + 1:,} is not valid JSON ({cause}), or {overlong()}") from None
+                if not (more := file.read(min(room, max(_BUFFER, len(text) - start)))):
                     raise JobError(f"it is not valid JSON after {count:,} items ({cause})") from None
                 text, start = text[start:] + more, 0
                 continue
             yield _record(None, end - start, item)
             count, start, is_open = count + 1, after.end(), after[1] is not None
-        if (text[start + 1 :] + file.read(_BUFFER)).strip():
+        if (text[start + 1 :] + file.read(_BUFFER)).strip(_SPACES):
             raise JobError("it goes on after the end of its array")
 
 

@@ -3,15 +3,17 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from more_itertools import consume
 
 from prefixflow.pipeline import limits
 from prefixflow.pipeline.errors import RowError
-from prefixflow.pipeline.tables.arrow import json_value, python_values
+from prefixflow.pipeline.tables.arrow import json_value, plain_bytes, python_values
 from prefixflow.pipeline.tables.mixed import untyped_files
 from prefixflow.pipeline.tables.source import FAULT, LINE
 from prefixflow.pipeline.tables.table import FILE
@@ -19,6 +21,10 @@ from prefixflow.pipeline.templates.untyped import Untyped
 
 Mending = Callable[[Any], Any]
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+HELD_BYTES = 32 << 20
+"""The most that whoever gathers rows should hold, by their `size`."""
+_BYTES_AT_ONCE = 4 << 20
+"""Short texts take ten times their bytes as Python's values."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +34,9 @@ class Row:
     """Where a user finds it."""
     cells: dict[str, Any]
     fault: str | None = None
+    size: int = field(default=0, compare=False)
+    """About the bytes of its cells: the mean of the rows that were read with it."""
+    _checked: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def check(self) -> None:
         if self.fault:
@@ -35,9 +44,12 @@ class Row:
 
     def __getitem__(self, column: str) -> Any:
         """A cell, with bytes as text and NaN as null. Raises `RowError` if it cannot be read."""
-        value = self.cells.get(column)
+        if (value := self.cells.get(column)) is None:
+            return None
         try:
-            return None if value is None else _within_limits(value, column)
+            if column not in self._checked:
+                self._checked[column] = _within_limits(value, column)
+            return self._checked[column]
         except UnicodeError:
             reason = "it has a lone surrogate or bytes that are not UTF-8"
             raise RowError("invalid_text", f"column '{column}' is not valid text: {reason}") from None
@@ -71,7 +83,7 @@ def describe(value: object) -> str:
 
 def read_rows(batches: Iterable[pa.RecordBatch], columns: Sequence[str], index: int = 0) -> Iterator[Row]:
     """`index` is the first row's."""
-    for batch in batches:
+    for batch, size in _in_parts(batches, columns):
         values = [cell_values(batch[name]) for name in (FILE, LINE, FAULT, *columns)]
         for column, own in zip(columns, values[3:], strict=True):
             if files := untyped_files(batch.field(column)):
@@ -79,8 +91,16 @@ def read_rows(batches: Iterable[pa.RecordBatch], columns: Sequence[str], index: 
                 own[:] = [Untyped(cell) if file in files and isinstance(cell, str) else cell for file, cell in pairs]
         for file, line, fault, *cells in zip(*values, strict=True):
             place = f"row {index}" + (f" ({file}, line {line})" if line else "")
-            yield Row(index, place, dict(zip(columns, cells, strict=True)), fault)
+            yield Row(index, place, dict(zip(columns, cells, strict=True)), fault, size)
             index += 1
+
+
+def _in_parts(batches: Iterable[pa.RecordBatch], columns: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, int]]:
+    """Each with the mean size of a row."""
+    for batch in filter(len, batches):
+        size = 1 + sum(plain_bytes(batch[name]) for name in columns) // len(batch)
+        rows = max(1, _BYTES_AT_ONCE // size)
+        yield from ((batch.slice(start, rows), size) for start in range(0, len(batch), rows))
 
 
 def cell_values(array: "pa.Array[Any]") -> list[Any]:
@@ -102,7 +122,7 @@ def _mending(kind: pa.DataType) -> Mending | None:
         narrow = np.float16 if kind == pa.float16() else np.float32
         return lambda number: float(str(narrow(number)))
     if isinstance(kind, pa.StructType):
-        fields = {field.name: mend for field in kind if (mend := _mending(field.type))}
+        fields = {each.name: mend for each in kind if (mend := _mending(each.type))}
         return (lambda struct: {k: _mended(fields.get(k), v) for k, v in struct.items()}) if fields else None
     if isinstance(kind, pa.MapType):
         item = _mending(kind.item_type)
@@ -153,6 +173,10 @@ def _checked(value: Any, sizes: list[int], levels: int) -> Any:
     elif isinstance(value, list | dict):
         if not levels:
             raise RecursionError
+        if isinstance(value, list) and set(map(type, value)) == {str}:  # Such as labels: all in one go.
+            sizes.append(sum(map(len, value)))
+            consume(map(str.encode, filterfalse(str.isascii, value)))
+            return value
         if isinstance(value, list):
             return [_checked(item, sizes, levels - 1) for item in value]
         return {_checked(key, sizes, 0): _checked(item, sizes, levels - 1) for key, item in value.items()}

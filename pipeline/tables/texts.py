@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from prefixflow.pipeline import limits
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.tables.formats import TEXT_ENDINGS, ending
 from prefixflow.pipeline.tables.records import Record, RecordSource, is_text
 from prefixflow.pipeline.tables.source import Source
-from prefixflow.pipeline.tables.streams import open_text, undecodable
+from prefixflow.pipeline.tables.streams import open_text, overlong, undecodable
 
 _SCHEMA = pa.schema({"path": pa.large_string(), "text": pa.large_string()})
 
@@ -32,7 +33,9 @@ def _read(file: Path, encoding: str | None) -> tuple[str | None, str | None]:
         return None, f"among texts, only {' and '.join(TEXT_ENDINGS)} files are read; save it as one, or move it away"
     try:
         with open_text(file, encoding) as stream:
-            text = stream.read()
+            text = stream.read(limits.ROW_CHARACTERS + 1)
     except (UnicodeError, JobError):
         return None, undecodable(encoding)
+    if len(text) > limits.ROW_CHARACTERS:
+        return None, overlong()
     return (text, None) if text.strip() else (None, "it is empty")

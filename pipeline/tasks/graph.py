@@ -6,6 +6,7 @@ from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, Self
 
+from prefixflow.pipeline import limits
 from prefixflow.pipeline.answers.validators import Validator
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.files import JobFiles
@@ -87,6 +88,8 @@ def tasks_of(job: Job, options: Options, table: Table, files: JobFiles) -> TaskG
     if not job.tasks:
         only = (BatchFileTask if is_batch_file(job, table) else RequestTableTask)(job, options, table)
         return TaskGraph([only], {only.name: PlainColumns(only.output)})
+    if len(job.tasks) > limits.TASKS:
+        raise JobError(f"there are {len(job.tasks):,} tasks, but the limit is {limits.TASKS:,}; use 'for_each'")
     declared = {name: _declare(name, job, options, files) for name in job.tasks}
     results = {template_name(each.column): each for name, own in declared.items() for each in _results(name, own)}
     members = {name: _members(name, own, Surroundings(job, table, files, results)) for name, own in declared.items()}
@@ -138,7 +141,16 @@ def _members(name: str, declared: _Declared, around: Surroundings) -> list[Templ
 
 def _ordered(needs: Mapping[str, Sequence[str]]) -> list[str]:
     try:
-        return list(TopologicalSorter(needs).static_order())
+        order = list(TopologicalSorter(needs).static_order())
     except CycleError as error:
         chain = ", which needs ".join(f"'{name}'" for name in reversed(error.args[1]))
         raise JobError(f"the tasks use each other's answers in a circle, so none can start: {chain}") from None
+    lengths: dict[str, int] = {}
+    for name in order:
+        lengths[name] = 1 + max((lengths[other] for other in needs[name]), default=0)
+        if lengths[name] > limits.CHAIN:
+            raise JobError(
+                f"task '{name}' ends a chain of more than the limit of {limits.CHAIN} tasks, each reading the one "
+                "before; run the rest as a second job, on the results of the first"
+            )
+    return order

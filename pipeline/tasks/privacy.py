@@ -1,8 +1,11 @@
 """Whose a row is, and whether it may be stored or shown."""
 
-import re
+import logging
 from collections.abc import Iterable
 
+import regex
+
+from prefixflow.pipeline import limits
 from prefixflow.pipeline.answers.labels import label_text
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.job.caching import Sensitive
@@ -10,6 +13,8 @@ from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tables.table import Table
+
+logger = logging.getLogger(__name__)
 
 _READY_PATTERNS = {
     "email": r"[\w.+-]@[\w-]+\.\w",
@@ -26,7 +31,8 @@ class Privacy:
         sensitive = job.sensitive or Sensitive()
         self._tenant = _column(table, job.tenant, "tenant", by_name=not job.tasks)
         self._mark = _column(table, sensitive.column, "sensitive", by_name=True)
-        self._patterns = [re.compile(_READY_PATTERNS.get(pattern, pattern)) for pattern in sensitive.patterns]
+        self._patterns = [regex.compile(_READY_PATTERNS.get(pattern, pattern)) for pattern in sensitive.patterns]
+        self._has_given_up = False
         self.columns = [column for column in (self._tenant, self._mark) if column]
         self._searched = {*in_prompts, *filter(None, [self._tenant])}
         """The tenant's name is stored with each answer. The id is not, and often looks like a phone number."""
@@ -60,7 +66,21 @@ class Privacy:
         if isinstance(value, dict | list):
             return any(map(self.matches, [*value, *value.values()] if isinstance(value, dict) else value))
         text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-        return any(pattern.search(text) for pattern in self._patterns)
+        return self._has_given_up or any(self._is_in(pattern, text) for pattern in self._patterns)
+
+    def _is_in(self, pattern: regex.Pattern[str], text: str) -> bool:
+        """What cannot be searched may hold a match. Trying again would cost each row the whole limit."""
+        seconds = limits.PATTERN_SECONDS * (1 + len(text) / 1e6)
+        try:
+            return bool(pattern.search(text, timeout=seconds))
+        except TimeoutError:
+            self._has_given_up = True
+            logger.warning(
+                "sensitive: the pattern '%s' took over the limit of %.0f s on one text, so every row from here on "
+                "counts as sensitive. Rewrite it without a repeat or a choice inside a repeat.",
+                *(pattern.pattern, seconds),
+            )
+            return True
 
 
 def _column(table: Table, given: str | None, key: str, by_name: bool) -> str | None:

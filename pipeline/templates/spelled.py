@@ -39,9 +39,10 @@ def spelled(text: str, name: str, use: str) -> Any:
         return text
     bare = text.strip()
     if bare.startswith("[" if use == "list" else ("[", "{")):
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             return json.loads(bare)
-        with suppress(ValueError, SyntaxError, TypeError):  # As pandas saves a list. NumPy's ['a' 'b'] is not ['ab'].
+        # As pandas saves a list. NumPy's ['a' 'b'] is not ['ab']. Python's parser runs "out of memory" on deep text.
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if repr(value := ast.literal_eval(bare)).replace(" ", "") == bare.replace(" ", ""):
                 return value
     if use == "items" and bare:

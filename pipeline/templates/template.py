@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -12,9 +12,10 @@ import jinja2
 import jinja2.meta
 from jinja2 import nodes
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from prefixflow.pipeline import limits
 from prefixflow.pipeline.errors import JobError, NullError, RowError
+from prefixflow.pipeline.templates.bounds import BoundedEnvironment, PastLimitError, begin_rendering, mark_growth
 from prefixflow.pipeline.templates.spelled import FILTER, mark_uses, spelled
 
 ESCAPE = "escape texts"
@@ -76,7 +77,7 @@ def _spelled(context: Context, value: Any, name: str, use: str) -> Any:
     return _mark_nulls(escape(value) if escape else value, name)
 
 
-class _Environment(ImmutableSandboxedEnvironment):
+class _Environment(BoundedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         """A struct's field wins over a method of the same name, such as `items`."""
         return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
@@ -100,10 +101,14 @@ class Template:
             self.syntax = _ENVIRONMENT.parse(source)
             called = {call.node.name for call in self.syntax.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
             functions = {name: _FUNCTIONS[name] for name in called & _FUNCTIONS.keys()}
-            self._template = _ENVIRONMENT.from_string(mark_uses(_ENVIRONMENT.parse(source)), functions)
-            self.names = sorted(jinja2.meta.find_undeclared_variables(self.syntax) - functions.keys())
+            marked = mark_growth(mark_uses(_ENVIRONMENT.parse(source)))
+            marked.set_environment(_ENVIRONMENT)
+            self._template = _ENVIRONMENT.from_string(marked, functions)
+            self.names = sorted(jinja2.meta.find_undeclared_variables(marked) - functions.keys())
         except jinja2.TemplateSyntaxError as error:
             raise JobError(f"{place}, line {error.lineno} of the template: {error.message}") from None
+        except (RecursionError, SyntaxError, ValueError) as error:  # Python's own limits on nesting and on digits.
+            raise JobError(f"{place}: the template is too much for Python to compile ({error}); simplify it") from None
         if any(node.name == "self" for node in self.syntax.find_all(nodes.Name)):
             raise JobError(f"{place}: Jinja keeps the name 'self' for itself; write self_ for that column")
         outputs = (node for output in self.syntax.find_all(nodes.Output) for node in output.nodes)
@@ -111,6 +116,8 @@ class Template:
         """The names that it prints whole."""
         self._fixed: str | None = None
         self._pieces = _plain_pieces(self.syntax)
+        self._last_values: dict[str, tuple[Any, Any]] = {}
+        self._overruns, self._has_rendered = 0, False
 
     def place_of(self, name: str) -> str:
         line = min(node.lineno for node in self.syntax.find_all(nodes.Name) if node.name == name)
@@ -137,29 +144,47 @@ class Template:
 
     def opening(self, values: Mapping[str, Any], end: str) -> str:
         """What it prints before it needs a name that `values` lacks, and then `end` if it did."""
-        pieces = []
+
+        def pieces() -> Iterator[str]:
+            try:
+                yield from self._template.generate(values)
+            except Exception:  # Using an undefined name is the usual one.
+                yield end
+
+        begin_rendering()
         try:
-            for piece in self._template.generate(values):
-                pieces.append(piece)
-        except Exception:  # Using an undefined name is the usual one.
-            pieces.append(end)
-        return "".join(pieces)
+            return _ENVIRONMENT.concat(pieces())
+        except PastLimitError:
+            return end
 
     def render(self, values: Mapping[str, Any]) -> str:
-        """`values` has each of `names`. Raises `RowError`."""
+        """`values` has each of `names`. Raises `RowError`, or `JobError` if it is past a limit row after row."""
         if self._fixed is not None:
             return self._fixed
         if self.names and self._pieces and all(isinstance(values[name], str) for name in self.names):
             return "".join([values[text] if is_name else text for text, is_name in self._pieces])
+        begin_rendering()
         try:
-            marked = {name: _mark_nulls(values[name], name) for name in self.names}
+            marked = {name: self._marked(name, values[name]) for name in self.names}
             text = self._template.render(marked | {ESCAPE: values.get(ESCAPE)})
         except _NullUsed as error:
             raise NullError(f"{error}, and {self.place} uses it", error.name) from None
+        except PastLimitError as error:
+            self._overruns += 1
+            if self._overruns >= limits.TEMPLATE_OVERRUNS and not self._has_rendered:
+                raise JobError(f"{self.place} fails for row after row: {error}; simplify the template") from None
+            raise RowError("too_large", f"{self.place} failed: {error}") from None
         except Exception as error:  # A template is a small program, and can fail like any other.
             raise RowError("template_error", f"{self.place} failed: {error}") from None
-        self._fixed = None if self.names else text
+        self._fixed, self._has_rendered = None if self.names else text, True
         return text
+
+    def _marked(self, name: str, value: Any) -> Any:
+        """A list that each of a row's items reads is gone through once."""
+        last = self._last_values.get(name)
+        if last is None or last[0] is not value:
+            last = self._last_values[name] = value, _mark_nulls(value, name)
+        return last[1]
 
 
 def _plain_pieces(syntax: nodes.Template) -> list[tuple[str, bool]] | None:

@@ -174,7 +174,10 @@ def test_answers_that_grow_wait_or_are_preempted_stay_the_same(options, ahead, m
             assert completion.computed_tokens + sum(use.length for use in completion.uses) == len(prompt)
             if isinstance(decoder, TextDecoder):
                 assert completion.tokens == answer_to(prompt, decoder)
-            elif isinstance(decoder, RandomFeeds):
+            elif isinstance(decoder, LabelSearch):
+                best = np.argmax(label_logprobs(prompt, decoder._trie.labels))
+                assert completion.tokens == [*decoder._trie.labels[best], END]
+            else:
                 assert decoder.readings and all(reading.logprobs == path for path, reading in decoder.readings)
         assert run.model.forward_tokens == sum(done.computed_tokens + done.decode_tokens for done in run.completions)
         assert run.decode_tokens == sum(done.decode_tokens for done in run.completions)
@@ -194,6 +197,36 @@ def answer_lengths(lengths, limit, capacity):
         rows.append(len(batch.work.rows))
         completions += scheduler.deliver(batch, [Reading(7)] * len(batch.reads), np.empty(0))
     return sorted(completions, key=lambda done: done.id), rows
+
+
+def search_all(labels, rows, capacity, logprob):
+    """Gives the completions, and the most rows that ran at once."""
+    scheduler = Scheduler(capacity, itertools.count(), share=True, max_tokens=8192, max_reads=1000)
+    decoder = LabelSearch(LabelTrie(labels, [END]))
+    scheduler.waiting += [Request(id, np.int32([id] * 10), decoder) for id in range(rows)]
+    completions, most = [], 0
+    while batch := scheduler.schedule():
+        scheduler.commit(batch)
+        most = max(most, len(scheduler.running))
+        completions += scheduler.deliver(batch, [Reading(7)] * len(batch.reads), logprob(batch.scored.tokens))
+    assert len(completions) == rows
+    return completions, most
+
+
+def test_ten_thousand_labels_do_not_shrink_the_batch():
+    labels = list(itertools.product(range(10, 110), repeat=2))
+    completions, most = search_all(labels, 100, 30_000, lambda tokens: np.where(np.isin(tokens, [42, END]), -0.1, -9))
+    assert most == 100 and all(done.tokens == [42, 42, END] for done in completions)
+
+
+@pytest.mark.parametrize(("capacity", "fits"), [(5000, True), (700, True), (500, False)])
+def test_a_search_that_tries_every_label_grows_or_starts_over_and_fails_only_past_the_pool(capacity, fits):
+    labels = [(token,) for token in range(10, 610)]
+    completions, _ = search_all(
+        labels, 3, capacity, lambda tokens: np.where(tokens == END, -50, -abs(tokens - 42.0) / 99)
+    )
+    for done in completions:
+        assert done.tokens == [42, END] if fits else done.error.code == "kv_memory"
 
 
 def test_a_high_limit_does_not_shrink_the_batch():

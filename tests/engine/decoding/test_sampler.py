@@ -112,6 +112,12 @@ def test_settings_beyond_float32_act_as_their_limits(picked):
     assert picked(-spread_logits().abs() + 1.4, random_reads([narrow, rewarding])) == [150, 150]
 
 
+def test_the_strongest_penalties_leave_the_logits_finite(picked):
+    rewards = [{"repetition_penalty": 1e-40}, {"frequency_penalty": -1e300, "presence_penalty": -1e300}]
+    settings = [Sampling(temperature=temperature, **reward) for reward in rewards for temperature in (0, 1e-45, 1)]
+    assert set(picked(spread_logits().abs() + 100, random_reads(settings))) <= {*PROMPT, *ANSWER}
+
+
 def test_scores_are_the_models_own_whatever_the_settings(sampler):
     logits = torch.randn(3, 600, generator=torch.Generator().manual_seed(0))
     expected = logits.log_softmax(-1)

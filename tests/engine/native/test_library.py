@@ -62,6 +62,14 @@ def test_it_is_compiled_once():
     assert build("cc").stat().st_ino == built.st_ino
 
 
+def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
+    whole = build("cc")
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    (tmp_path / "prefixflow").mkdir()
+    (tmp_path / "prefixflow" / whole.name).write_bytes(whole.read_bytes()[: whole.stat().st_size // 2])
+    assert build("cc").stat().st_size == whole.stat().st_size
+
+
 def test_sixteen_bits_use_the_portable_back_end(llama, caplog):
     assert Engine(llama.to(torch.bfloat16), kv_memory=2**20).attention == "portable" and not caplog.text
     with pytest.raises(EngineError, match="needs float32 on a CPU"):
