@@ -3,6 +3,14 @@
 Nothing here imports the other packages until a command runs, which keeps `--help` fast.
 """
 
-from prefixflow.cli.app import main
+import signal
+import sys
 
-__all__ = ["main"]
+
+def main() -> None:
+    try:
+        from prefixflow.cli.app import start  # Here, so that Ctrl-C during the imports prints no traceback.
+
+        start()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

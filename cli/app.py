@@ -54,7 +54,7 @@ def prefixflow(
     """Batch LLM inference over tables that pays for each shared token once."""
 
 
-def main() -> None:
+def start() -> None:
     # At Python's default, collecting takes a fifth of importing torch and of planning, and finds almost nothing.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(skip_teardown)  # Before any heavy import, so that it runs after their handlers.

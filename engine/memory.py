@@ -1,6 +1,5 @@
 """How much memory there is for the KV pool, and how running out of it shows."""
 
-import os
 from pathlib import Path
 
 import torch
@@ -16,7 +15,9 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "mps":
         return max(0, torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
     if not _MEMINFO.exists():
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+        import psutil  # Only here, since a Linux host may have no more than the engine's own libraries.
+
+        return psutil.virtual_memory().available
     free = int(_MEMINFO.read_text().partition("MemAvailable:")[2].split()[0]) * 1024
     # A container sees its host's memory there.
     if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdecimal():

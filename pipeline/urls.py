@@ -20,9 +20,11 @@ _URL = re.compile(
     r"(?!file://)(?P<scheme>[a-z][a-z0-9+]+)://(?:(?P<login>[^/:@]*:[^@?]*)@)?(?P<location>.*?)(?:\?(?P<query>\w+=.*))?",
     re.DOTALL,
 )
-_PLAIN_SETTINGS = {"endpoint_override", "region", "scheme"}
+_PLAIN_SETTINGS = {"endpoint_override", "region", "retry_limit_seconds", "scheme"}
 _WITHOUT_FOLDERS = {"abfs", "gcs", "s3"}
 _CHUNK_BYTES = 8 << 20
+_GCS_RETRY_SECONDS = 10
+"""pyarrow takes wrong credentials for a fault that may pass, and by default tries for 15 minutes."""
 _connect = lru_cache(maxsize=16)(FileSystem.from_uri)
 
 
@@ -140,7 +142,10 @@ class Url:
             # One client serves a whole bucket, and a key needs no escaping.
             bucket, _, key = self.location.partition("/")
             login = quote(unquote(self.login), safe=":")
-            store, root = _connect(replace(self, location=bucket, login=login).in_full)
+            query = self.query
+            if self.scheme in ("gs", "gcs") and "retry_limit_seconds=" not in query:
+                query = f"{query}&retry_limit_seconds={_GCS_RETRY_SECONDS}".lstrip("&")
+            store, root = _connect(replace(self, location=bucket, login=login, query=query).in_full)
         except (ImportError, ValueError, pa.ArrowNotImplementedError) as error:
             raise JobError(f"cannot use {self}: {self.cause(error)}") from None
         return store, "/".join(filter(None, [root.rstrip("/"), key]))

@@ -22,3 +22,18 @@ jobs:
             pyproject.toml
             constraints.txt
       - run: .ci/run
+
+  other-systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install --constraint constraints.txt .
+      - run: prefixflow run sample_jobs/ticket_labels/job.yaml --limit 4 --model HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,19 +1,20 @@
 """The hardware and software that a figure was taken on."""
 
-import os
 import platform
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import torch
 
+from prefixflow.engine.memory import free_bytes
+
 _CPUINFO = Path("/proc/cpuinfo")
 
 
 def describe_hardware() -> str:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    memory = free_bytes(torch.device("cpu")) / 2**30
     vectors = torch.backends.cpu.get_cpu_capability()
-    return f"{_processor()} ({vectors}), {torch.get_num_threads()} threads, {memory:.0f} GiB, {platform.system()}"
+    return f"{_processor()} ({vectors}), {torch.get_num_threads()} threads, {memory:.0f} GiB free, {platform.system()}"
 
 
 def library_versions(*libraries: str) -> dict[str, str]:

@@ -15,6 +15,15 @@ def context_window(config: PreTrainedConfig) -> int | None:
     return window
 
 
+def stretch_window(config: PreTrainedConfig) -> None:
+    """Model cards say to add a YaRN factor to config.json, and leave the window there as it was."""
+    text = config.get_text_config()
+    for rope in _rope_settings(text):
+        if rope.get("rope_type") == "yarn" and rope.get("factor"):
+            trained = rope.setdefault("original_max_position_embeddings", text.max_position_embeddings)
+            text.max_position_embeddings = max(text.max_position_embeddings, int(rope["factor"] * trained))
+
+
 def rotary_switch(config: PreTrainedConfig) -> int | None:
     """The length past which rotary frequencies depend on the sequence's length, so that its keys cannot be shared."""
     text = config.get_text_config()

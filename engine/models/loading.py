@@ -9,9 +9,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 from transformers.quantizers.auto import AutoHfQuantizer
+from transformers.utils.hub import cached_file
 
 from prefixflow.engine.errors import EngineError
 from prefixflow.engine.models.adapter import Adapter
+from prefixflow.engine.models.config import stretch_window
 from prefixflow.engine.models.options import ModelOptions
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -79,6 +81,7 @@ def load_config(name: str | Path, revision: str | None, options: ModelOptions = 
     if quantization and not (quantization.get("quant_method") and AutoHfQuantizer.supports_quant_method(quantization)):
         method = quantization.get("quant_method", "an unnamed method")
         raise EngineError(f"model {name} is quantized with {method}, which transformers cannot load")
+    stretch_window(config)
     options.change(config)
     return config
 
@@ -102,7 +105,8 @@ def load_model(
     placement: dict[str, Any] = {"device_map": device} if quantization else {}
     try:
         found: Any = AutoModelForCausalLM.from_pretrained(
-            name,
+            # Given a name, transformers asks the hub for an adapter even if it is told not to.
+            _downloaded(name, revision) if options.hub.get("local_files_only") else name,
             config=config,
             revision=revision,
             dtype=precision,
@@ -120,6 +124,10 @@ def load_model(
         for tensor in (*loaded.parameters(), *loaded.buffers()):
             tensor.data = tensor.data.clone()
     return tuning.apply(loaded) if tuning else loaded
+
+
+def _downloaded(name: str | Path, revision: str | None) -> Path:
+    return Path(cached_file(name, "config.json", revision=revision, local_files_only=True) or "").parent
 
 
 def _is_decoder(config: PreTrainedConfig) -> bool:

@@ -12,7 +12,8 @@ from transformers.quantizers.auto import AutoQuantizationConfig
 
 from prefixflow.engine.errors import EngineError
 
-_HUB_KEYS = ("token", "trust_remote_code", "code_revision")
+_DOWNLOAD_KEYS = ("token", "local_files_only")
+_HUB_KEYS = (*_DOWNLOAD_KEYS, "trust_remote_code", "code_revision")
 _WEIGHT_KEYS = ("quantization_config", "variant", "use_safetensors")
 _SET_ELSEWHERE = {
     "dtype": "--dtype",
@@ -36,6 +37,8 @@ class ModelOptions:
             raise EngineError("model_options: 'trust_remote_code' is true or false, without quotes")
         self.hub = {key: given.pop(key) for key in _HUB_KEYS if key in given}
         """For the config, the tokenizer and the weights alike."""
+        self.download = {key: self.hub[key] for key in _DOWNLOAD_KEYS if key in self.hub}
+        """Those of them that change no answer."""
         self.weights = {key: given.pop(key) for key in _WEIGHT_KEYS if key in given}
         if (quantization := self.weights.get("quantization_config")) is not None:
             self.weights["quantization_config"] = _quantization(quantization)

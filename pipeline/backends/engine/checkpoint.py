@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from prefixflow.engine.errors import EngineError
+from prefixflow.pipeline.backends.engine.hub import is_only_on_disk
 from prefixflow.pipeline.backends.engine.worker import WorkerSettings
 from prefixflow.pipeline.caches.database import cache_folder
 from prefixflow.pipeline.errors import JobError
@@ -58,20 +59,23 @@ class Checkpoint:
         from prefixflow.engine.models.loading import check_attention, choose_device, choose_dtype, load_config
         from prefixflow.engine.models.options import ModelOptions
 
+        given = job.model_options
+        if not (own or given.get("local_files_only")) and is_only_on_disk(name, revision, given.get("token")):
+            given = given | {"local_files_only": True}
         try:
             # A cluster's cards are its own, and it checks them.
             is_remote = options.ray_address and options.device == "cuda"
             place = torch.device("cuda") if is_remote else choose_device(options.device)
             if not is_remote:
                 check_attention(options.attention, place)
-            loading = ModelOptions(job.model_options)
+            loading = ModelOptions(given)
             config = load_config(name, revision, loading)
             precision = choose_dtype(options.dtype or ("bfloat16" if is_remote else None), place, config)
             tuning = Adapter.find(adapter, loading.token) if adapter else None
         except EngineError as error:
             raise JobError(str(error)) from None
         try:
-            found = None if own else cached_file(name, "config.json", revision=revision, token=loading.token)
+            found = None if own else cached_file(name, "config.json", revision=revision, **loading.download)
             commit = Path(found).parent.name if found else None
             tokenizer = _load_tokenizer(name, commit, tuning, config, loading.hub)
         except Exception as error:  # Each tokenizer format raises its own kind.
@@ -81,7 +85,7 @@ class Checkpoint:
             raise JobError(f"model {name} has no tokenizer.json, or other files from which one can be made")
 
         text = config.get_text_config()
-        named = _named_end_tokens(name, commit, config, loading.token)
+        named = _named_end_tokens(name, commit, config, loading.download)
         if tokenizer.eos_token_id is not None and (tuning or not named):  # An adapter may have learnt another.
             named.add(tokenizer.eos_token_id)
         missing = missing_end_tokens(named, tokenizer, job.chat_template_options)
@@ -89,7 +93,7 @@ class Checkpoint:
         flops_per_token = 24 * getattr(text, "num_hidden_layers", 32) * getattr(text, "hidden_size", 4096) ** 2
         flops = _GPU_FLOPS if place.type == "cuda" else _CORE_FLOPS * max(1, (os.cpu_count() or 1) // options.workers)
         chat = ModelChat(tokenizer, job.chat_template_options, options.raw, today, date)
-        public = {key: value for key, value in job.model_options.items() if key != "token"}
+        public = {key: value for key, value in job.model_options.items() if key not in loading.download}
         model = Model(
             name=name,
             version=own.version if own else str(commit),
@@ -112,7 +116,7 @@ class Checkpoint:
             commit=commit,
             adapter=tuning.pinned if tuning else None,
             folders=model.folders,
-            model_options=job.model_options,
+            model_options=given,
             device=str(model.device),
             dtype=str(model.dtype),
             attention=options.attention,
@@ -140,7 +144,8 @@ def _load_tokenizer(
     """The model's, but for what the adapter brings: a whole tokenizer, a chat template, or both."""
     from transformers import AutoTokenizer
 
-    own = AutoTokenizer.from_pretrained(name, revision=commit, **hub)
+    # Where mistral-common is installed, transformers would pick it, and it has no chat template or tokenizer.json.
+    own = AutoTokenizer.from_pretrained(name, revision=commit, mistral_format=False, **hub)
     if adapter is None:
         return own
     if any(map(adapter.file, _VOCABULARIES)):
@@ -154,13 +159,13 @@ def _load_tokenizer(
     return own
 
 
-def _named_end_tokens(name: str, commit: str | None, config: "PreTrainedConfig", token: str | None) -> set[int]:
+def _named_end_tokens(name: str, commit: str | None, config: "PreTrainedConfig", hub: dict[str, Any]) -> set[int]:
     """Those of the generation config, or else of the config."""
     from transformers.utils.hub import cached_file
 
     named = getattr(config, "eos_token_id", None)
     with suppress(OSError, ValueError):  # transformers, too, does without the file.
-        if file := cached_file(name, "generation_config.json", revision=commit, token=token):
+        if file := cached_file(name, "generation_config.json", revision=commit, **hub):
             named = json.loads(Path(file).read_bytes()).get("eos_token_id")
     if named is None:
         named = getattr(config.get_text_config(), "eos_token_id", None)

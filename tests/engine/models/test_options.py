@@ -75,3 +75,12 @@ def test_a_wrong_option_is_refused_from_the_config_alone(tiny_model, options, fa
 def test_a_quantization_whose_library_is_missing_is_refused_by_name(tiny_model):
     with pytest.raises(EngineError, match=r"quantized with bitsandbytes.*install"):
         Engine(tiny_model, model_options={"quantization_config": {"load_in_4bit": True}})
+
+
+@pytest.mark.parametrize(("stated", "window"), [(512, 2048), (3000, 3000)])
+def test_a_yarn_factor_in_the_checkpoint_lengthens_the_window_too(tiny_model, tmp_path, stated, window):
+    config = load_config(tiny_model, None)
+    config.rope_parameters |= YARN | {"original_max_position_embeddings": 512}
+    config.max_position_embeddings = stated
+    config.save_pretrained(tmp_path)
+    assert context_window(load_config(tmp_path, None)) == window
