@@ -72,7 +72,10 @@ def load_config(name: str | Path, revision: str | None, options: ModelOptions = 
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(name, revision=revision, **options.hub)
     except Exception as error:  # The hub, the parser and the config's own checks each raise their own kind.
-        raise EngineError(f"cannot load model {name}: {error}") from error
+        # Without a connection, transformers blames a misspelled name on the network.
+        is_missing = isinstance(error, OSError) and not Path(name).is_dir()
+        hint = "there is no such folder, and the hub did not give it, so check its spelling. " if is_missing else ""
+        raise EngineError(f"cannot load model {name}: {hint}{error}") from error
     brings_code = options.hub["trust_remote_code"] and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
     if not (brings_code or _is_decoder(config)):
         raise EngineError(f"model {name} is of type {config.model_type}, which is not a decoder-only language model")

@@ -67,6 +67,12 @@ def test_tensors_of_another_shape_are_refused(edited):
         Engine(edited(intermediate_size=64))
 
 
+def test_a_name_that_is_found_nowhere_may_be_misspelled(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(EngineError, match=r"no such folder.*check its spelling"):
+        load_config("owner/mispelled", None)
+
+
 def test_a_config_with_a_value_of_the_wrong_type_is_refused(edited):
     with pytest.raises(EngineError, match="cannot load model"):
         load_config(edited(hidden_size="wide"), None)
