@@ -21,7 +21,13 @@ _AFTER_ITEM = re.compile(rf"[{_SPACES}]*(?:(,)[{_SPACES}]*(?=[^{_SPACES}])|(?=\]
 
 
 def read_json_lines(path: Path, settings: ReadingSettings) -> Source:
-    return RecordSource(partial(_lines, path, settings.encoding))
+    """One array of objects is often saved under this ending too."""
+    with open_text(path, settings.encoding, "surrogateescape") as file:
+        start = file.read(_BUFFER)
+    first, _, rest = start.strip().partition("\n")
+    # A list on the first of several lines is one bad row.
+    is_array = re.match(r"\s*\[\s*\{", start) and not (rest and first.rstrip().endswith("]"))
+    return RecordSource(partial(_items if is_array else _lines, path, settings.encoding))
 
 
 def read_json(path: Path, settings: ReadingSettings) -> Source:

@@ -334,3 +334,9 @@ def test_an_opendocument_sheet_is_read(tmp_path):
 def test_a_file_that_is_no_table_is_refused_with_the_cause(tmp_path, name, way):
     with pytest.raises(JobError, match=way):
         read(write(tmp_path / name, "x"))
+
+
+def test_an_array_may_have_the_ending_of_lines(tmp_path):
+    for indent in (None, 2):
+        assert read(write(tmp_path / "a.jsonl", json.dumps(OBJECTS, indent=indent))) == OBJECTS
+    assert read(write(tmp_path / "a.jsonl", '[{"a": 1}]\n{"a": 2}')) == ["it is not a JSON object", {"a": 2}]
