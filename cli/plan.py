@@ -17,6 +17,7 @@ from prefixflow.cli.terminal import print_errors, print_figures, print_table, pr
 logger = logging.getLogger(__name__)
 
 TREE_NODES = 12
+SHOWN_LINES = 20
 
 
 def plan(
@@ -87,6 +88,8 @@ def _print_plan(planned: Mapping[str, Any]) -> None:
             [(rows["task"], f"{rows['rows']:,}", rows["action"]) for rows in planned["overflow"]],
             [Column("task"), Column("rows", justify="right"), Column("action")],
         )
+    _print_places("Only validated: an answer that breaks one is tried once more", planned["only_validated"])
+    _print_places("Unknown formats, which nothing checks", planned["unknown_formats"])
     if later := planned["estimated_later_tokens"]:
         print_text(
             f"These figures are for the first round. Later ones depend on its answers: an estimated {later:,} tokens "
@@ -97,6 +100,14 @@ def _print_plan(planned: Mapping[str, Any]) -> None:
         logger.warning("%s (%s)", warning["message"], warning["code"])
     for shown in planned.get("prompts", ()):
         print_text(_prompt(shown))
+
+
+def _print_places(title: str, places: Sequence[Mapping[str, str]]) -> None:
+    if places:
+        rows = [tuple(place.values()) for place in places[:SHOWN_LINES]]
+        print_table(title, rows, [Column(name, overflow="fold") for name in places[0]])
+    if len(places) > SHOWN_LINES:
+        print_text(f"--json lists the other {len(places) - SHOWN_LINES:,} too.\n")
 
 
 def _requests(task: Mapping[str, Any]) -> str:

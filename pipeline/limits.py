@@ -26,6 +26,9 @@ SCHEMA_DEPTH = 32
 """Schemas inside one another, with each `$ref` followed."""
 SCHEMA_PARTS = 50_000
 """Schemas inside a schema, with each `$ref` followed."""
+SCHEMA_PATTERN_PARTS = 100_000
+"""Of one pattern, with the repeats that it demands written out."""
+SCHEMA_PATTERN_SECONDS = 1
 YAML_ALIAS_VALUES = 100_000
 YAML_ALIAS_CHARACTERS = 10_000_000
 """What a file's aliases may add to it."""

@@ -36,12 +36,17 @@ class Origin:
     is_follow_up: bool = False
     """It was made from an answer of its own shard, ahead of the round that will plan it."""
 
+    @property
+    def is_final(self) -> bool:
+        """It asks for the task's answer, for the first or the second time, and not for a note."""
+        return self.stage in ("answer", "retry")
+
     def origin(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _ORIGIN_NAMES}
 
     def blame(self, place: str, cause: Exception | str) -> str:
         """An error's sentence. `place` names the row."""
-        part = "" if self.stage == "answer" else f", characters {self.chunk_start} to {self.chunk_end} ({self.stage})"
+        part = "" if self.is_final else f", characters {self.chunk_start} to {self.chunk_end} ({self.stage})"
         item = "" if self.item is None else f", item {self.item}"
         return f"task '{self.task}', {place}{item}{part}: {cause}"
 
@@ -136,6 +141,20 @@ class Answer(Origin):
     shared_tokens: int = 0
     amortized_tokens: float = 0.0
     """These two depend on every other request, so they are filled in when the run ends."""
+
+    @property
+    def is_retried(self) -> bool:
+        """It is a first try that the model wrote, and that breaks its schema."""
+        return self.error_code == "invalid_answer" and self.stage == "answer" and self.text is not None
+
+    @property
+    def fails_its_row(self) -> bool:
+        return bool(self.error_code) and self.stage != "rejected"
+
+    @property
+    def cause(self) -> str:
+        """The error of a request that ran, without its task and row."""
+        return (self.error or "").removeprefix(self.blame(f"row {self.row}", ""))
 
     def count_prompt_once(self) -> None:
         """The first choice has the prompt. What a later one runs of it is work beyond the prompt."""

@@ -7,6 +7,7 @@ its JSON out in any usual way. Tokens are forced by a second grammar, with fixed
 import copy
 import json
 from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any, Self
 
@@ -16,7 +17,9 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from prefixflow.engine.decoding.decoder import Masks, Matcher
 from prefixflow.engine.errors import RequestError
 from prefixflow.pipeline.answers.empty_values import TAIL_BYTES, Emptying, EmptyValues
-from prefixflow.pipeline.answers.schema import JsonSchema, Schema, subschemas
+from prefixflow.pipeline.answers.relaxing import Relaxed, relax
+from prefixflow.pipeline.answers.schema import Schema
+from prefixflow.pipeline.answers.subschemas import JsonSchema, subschemas
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
 
@@ -27,11 +30,25 @@ _ANY_SPACING = {"item_separator": ", ?", "key_separator": ": ?", "whitespace_pat
 
 
 def check_schema(schema: Any) -> None:
-    """Raises `ValueError`, naming the keyword, unless decoding can enforce all of it."""
+    """Raises `ValueError` for one that is invalid, past a limit, or not all there."""
     Schema(schema)
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(_grammar(schema, _FIXED_SPACINGS[0]))
-    if is_error or messages:
-        raise ValueError(f"this cannot be enforced while decoding: {' '.join(messages[0].split())}")
+    relaxed(schema)
+
+
+def relaxed(schema: JsonSchema) -> Relaxed:
+    """What of a valid schema is held while decoding. Raises `ValueError`."""
+    return _relaxed(json.dumps(schema))
+
+
+@lru_cache(maxsize=1024)
+def _relaxed(text: str) -> Relaxed:
+    return relax(json.loads(text), lambda schema: _refusal(_grammar(schema, _FIXED_SPACINGS[0])))
+
+
+@lru_cache(maxsize=256)
+def _refusal(grammar: str) -> str | None:
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    return " ".join(messages[0].split()) if is_error or messages else None
 
 
 class Grammars:
@@ -54,6 +71,7 @@ class Grammars:
 
     def compile(self, schema: JsonSchema) -> Callable[[], Matcher]:
         """Compiles once. Each matcher is a copy, and shares what the others have worked out."""
+        schema = relaxed(schema).schema
         grammars = [_free_grammar(schema), *(_grammar(schema, spacing) for spacing in _FIXED_SPACINGS)]
         free, *fixed = (LLMatcher(self.tokenizer, grammar, log_level=0) for grammar in grammars)
         return lambda: SchemaMatcher(free.deep_copy(), [each.deep_copy() for each in fixed], self)

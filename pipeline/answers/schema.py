@@ -4,27 +4,24 @@ import json
 import math
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any
-from urllib.parse import unquote
+from functools import cache
+from typing import Any, Self
 
 import jsonschema
 import referencing
+import referencing.exceptions
+from jsonschema import Draft4Validator, Draft6Validator, Draft7Validator, Draft201909Validator, Draft202012Validator
 
 from prefixflow.pipeline import limits
-from prefixflow.pipeline.errors import suggestion
+from prefixflow.pipeline.answers import patterns
+from prefixflow.pipeline.answers.subschemas import JsonSchema, held, in_use, resolve, target, types_of, with_pointers
 
-JsonSchema = dict[str, Any]
-
-_HOLDS_ONE = "items additionalItems additionalProperties contains propertyNames not if then else contentSchema"
-_HOLDS_ONE += " unevaluatedItems unevaluatedProperties allOf anyOf oneOf prefixItems"
-_HOLDS_NAMED = "properties patternProperties dependentSchemas $defs definitions"
-_ANNOTATIONS = "$schema $id id $anchor $comment title description default examples example deprecated readOnly"
-_ANNOTATIONS += " writeOnly discriminator contentEncoding contentMediaType"
-_KEYWORDS = {
-    *f"{_HOLDS_ONE} {_HOLDS_NAMED} {_ANNOTATIONS} minContains maxContains".split(),
-    *jsonschema.Draft202012Validator.VALIDATORS,
-    *jsonschema.Draft7Validator.VALIDATORS,
-}
+_DRAFTS = (Draft202012Validator, Draft201909Validator, Draft7Validator, Draft6Validator, Draft4Validator)
+_IN_ANY_DRAFT = (
+    *("const", "contains", "propertyNames", "if", "prefixItems"),
+    *("dependentRequired", "dependentSchemas", "unevaluatedProperties", "unevaluatedItems"),
+)
+"""People mix the drafts, and mean what they write."""
 
 _STRING_CHARACTERS, _NUMBER_TOKENS, _ANY_TOKENS, _ARRAY_ITEMS = 48, 24, 256, 12
 _LEAST_TOKENS = 32
@@ -37,34 +34,110 @@ class Schema:
         if not isinstance(schema, dict):
             raise ValueError("expected a JSON Schema object")
         _check_size(schema)
-        kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
-        try:
-            kind.check_schema(schema)
-        except jsonschema.SchemaError as error:
-            raise ValueError(f"not a valid JSON Schema at {error.json_path}: {error.message}") from None
-        for part in subschemas(schema):
-            for keyword in part:
-                if keyword not in _KEYWORDS and not keyword.startswith("x-"):
-                    hint = ' Write type: [string, "null"].' if keyword == "nullable" else suggestion(keyword, _KEYWORDS)
-                    raise ValueError(f"'{keyword}' is not a JSON Schema keyword, so nothing would enforce it.{hint}")
-            if not part.get("$ref", "#").startswith("#"):
-                raise ValueError(f"the $ref {part['$ref']} is outside the schema; copy it into $defs")
-            _check_required(part)
-            _check_enum(part, kind)
-        exact = jsonschema.validators.extend(kind, {"multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
+        root = with_pointers(schema)
+        _check_size(root)
+        parts = in_use(root)
+        references = dict.fromkeys(part["$ref"] for part in parts.values() if isinstance(part.get("$ref"), str))
+        for reference in references:
+            if not reference.startswith("#"):
+                raise ValueError(f"the $ref {reference} is outside the schema; copy it into $defs")
+            if target(reference, root) is None:
+                raise ValueError(f"the $ref {reference} names nothing in the schema")
+        draft = _draft_of(schema.get("$schema"), root)
+        for part in parts.values():  # `fault` renames those keys.
+            if "/patternProperties/" in part.get("$ref", ""):
+                root.setdefault("x-targets", {})[name := str(id(part))] = target(part["$ref"], root)
+                part["$ref"] = f"#/x-targets/{name}"
+        self._keyed = [(part, part["patternProperties"]) for part in parts.values() if part.get("patternProperties")]
+        for part in parts.values():
+            for pattern in filter(None, [part.get("pattern"), *part.get("patternProperties", ())]):
+                patterns.compiled(pattern)
         # An empty registry fetches nothing.
-        self._validator = exact(schema, registry=referencing.Registry())
+        self._validator = _extended(draft)(root, registry=referencing.Registry())
 
     def fault(self, text: str) -> str | None:
         """What is wrong with a JSON text, as the end of a sentence. None if it is valid."""
+        keys: set[str] = set()
+
+        def noted(found: dict[str, Any]) -> dict[str, Any]:
+            keys.update(found)
+            return found
+
         try:
-            value = json.loads(text, parse_int=_int64, parse_float=_finite)
+            value = json.loads(text, parse_int=_int64, parse_float=_finite, object_hook=noted)
         except OverflowError:
             return "has a number too large for a 64-bit column"
         except (ValueError, RecursionError) as error:
             return f"is not JSON: {error}"
-        broken = jsonschema.exceptions.best_match(self._validator.iter_errors(value))
+        try:
+            for part, given in self._keyed:
+                part["patternProperties"] = {_Keys(each, n, keys): given[each] for n, each in enumerate(given)}
+            validator = self._validator.evolve() if self._keyed else self._validator
+            broken = jsonschema.exceptions.best_match(validator.iter_errors(value))
+        except TimeoutError:
+            return f"could not be matched to a pattern within the limit of {limits.SCHEMA_PATTERN_SECONDS} s"
+        except (RecursionError, referencing.exceptions.Unresolvable):
+            return "cannot be validated: it nests too deeply, or the schema's references lead to no end"
         return f"breaks the schema at {broken.json_path}: {broken.message}" if broken else None
+
+
+class _Keys(str):
+    """A pattern as the list of an answer's keys that it matches.
+
+    Three of jsonschema's keywords give `patternProperties` to `re`, which has neither a timeout nor Unicode classes.
+    """
+
+    _pattern: str
+
+    def __new__(cls, pattern: str, number: int, keys: set[str]) -> Self:
+        spelled = ["".join(rf"\U{ord(each):08x}" for each in key) for key in keys if patterns.matches(pattern, key)]
+        listed = super().__new__(cls, rf"(?#{number})\A(?:{'|'.join([*spelled, '(?!)'])})\Z")
+        listed._pattern = pattern
+        return listed
+
+    def __repr__(self) -> str:
+        return repr(self._pattern)
+
+
+def _draft_of(named: object, root: JsonSchema) -> Any:
+    """The draft that a schema names or, if it is not valid under that, the newest under which it is."""
+    default = Draft202012Validator
+    own = jsonschema.validators.validator_for({"$schema": named}, default) if isinstance(named, str) else default
+    faults = []
+    for draft in sorted(_DRAFTS, key=lambda draft: draft is not own):
+        if not (found := next(_faults(draft, root), None)):
+            return draft
+        faults.append(found)
+    at, error = faults[0]
+    raise ValueError(f"not a valid JSON Schema at {error.json_path}{f' of {at}' if at != '#' else ''}: {error.message}")
+
+
+def _faults(draft: Any, root: JsonSchema) -> Iterator[tuple[str, jsonschema.ValidationError]]:
+    """A draft's rules reach neither what lies under a key that it does not know, nor a later draft's keyword."""
+    rules, newest = draft(draft.META_SCHEMA), Draft202012Validator(Draft202012Validator.META_SCHEMA)
+    known = {*draft.VALIDATORS, "definitions", *(["$defs"] if draft is Draft202012Validator else ())}
+    yield from (("#", error) for error in rules.iter_errors(root))
+    for at, part in in_use(root, definitions=True).items():
+        unknown = {key: value for key, value in part.items() if key not in known}
+        unreached = dict(held(unknown, at))
+        if (
+            isinstance(reference := part.get("$ref"), str)
+            and reference.rpartition("/")[0][2:] not in known
+            and reference != "#"
+        ):
+            unreached[reference] = target(reference, root) or {}
+        yield from ((place, error) for place, inner in unreached.items() for error in rules.iter_errors(inner))
+        later = {key: unknown[key] for key in _IN_ANY_DRAFT if key in unknown}
+        if later := later | ({"$ref": reference} if "$ref" in part and not isinstance(reference, str) else {}):
+            yield from ((at, error) for error in newest.iter_errors(later))
+
+
+@cache
+def _extended(draft: Any) -> Any:
+    others = {keyword: Draft202012Validator.VALIDATORS[keyword] for keyword in _IN_ANY_DRAFT}
+    others["dependencies"] = Draft7Validator.VALIDATORS["dependencies"]
+    keywords = others | draft.VALIDATORS | {"multipleOf": _multiple_of, "pattern": _pattern}
+    return jsonschema.validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
 
 
 def _check_size(root: JsonSchema) -> None:
@@ -77,7 +150,7 @@ def _check_size(root: JsonSchema) -> None:
         part, inside = resolve(part, root, inside)
         if max(depth, len(inside)) > limits.SCHEMA_DEPTH:
             raise ValueError(f"it nests deeper than the limit of {limits.SCHEMA_DEPTH} schemas; flatten it")
-        waiting += [(inner, inside, depth + 1) for inner in _held(part)]
+        waiting += [(inner, inside, depth + 1) for _, inner in held(part)]
         if not waiting:
             return
     raise ValueError(
@@ -85,26 +158,9 @@ def _check_size(root: JsonSchema) -> None:
     )
 
 
-def _held(part: JsonSchema) -> list[JsonSchema]:
-    """The schemas directly inside one, which may be malformed: `referencing` then fails with Python's own errors."""
-    held = [part[keyword] for keyword in _HOLDS_ONE.split() if keyword in part]
-    held += [list(named.values()) for keyword in _HOLDS_NAMED.split() if isinstance(named := part.get(keyword), dict)]
-    return [one for each in held for one in (each if isinstance(each, list) else [each]) if isinstance(one, dict)]
-
-
-def _check_required(part: JsonSchema) -> None:
-    """JSON Schema lets `required` name an unlisted key, but one that is nearly a listed key is a slip."""
-    listed = part.get("properties", {})
-    for name in part["required"] if isinstance(part.get("required"), list) else ():
-        if name not in listed and (hint := suggestion(name, listed.keys() - set(part["required"]))):
-            raise ValueError(f"'required' names '{name}', which is not among the properties.{hint}")
-
-
-def _check_enum(part: JsonSchema, kind: Any) -> None:
-    """A member that its type rules out could never be the answer. A null there is an idiom of OpenAPI."""
-    for member in part.get("enum", ()) if "type" in part else ():
-        if member is not None and not any(kind.TYPE_CHECKER.is_type(member, name) for name in types_of(part)):
-            raise ValueError(f"the enum's member {member!r} is not of its type, {part['type']!r}; change one of them")
+def _pattern(_: object, pattern: str, value: object, __: object) -> Iterator[jsonschema.ValidationError]:
+    if isinstance(value, str) and not patterns.matches(pattern, value):
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
 
 
 def _multiple_of(_: object, step: float, value: object, __: object) -> Iterator[jsonschema.ValidationError]:
@@ -113,39 +169,10 @@ def _multiple_of(_: object, step: float, value: object, __: object) -> Iterator[
         yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
 
 
-def subschemas(schema: JsonSchema) -> Iterator[JsonSchema]:
-    """A schema, and every schema inside it."""
-    yield schema
-    for inner in _held(schema):
-        yield from subschemas(inner)
-
-
-def resolve(part: Any, root: JsonSchema, inside: tuple[str, ...]) -> tuple[JsonSchema, tuple[str, ...]]:
-    """`part` with its `$ref` followed, and the references now entered. One that recurs gives the schema of anything.
-
-    So does one into a list, which `referencing` would follow, and so change the type of a column in the results.
-    """
-    while isinstance(part, dict) and (reference := part.get("$ref")) and isinstance(reference, str):
-        if reference in inside:
-            return {}, inside
-        target: Any = root
-        for step in unquote(reference).split("/")[1:]:
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-        if not isinstance(target, dict) or (target is root and reference != "#"):
-            return {}, inside
-        part, inside = target | {k: v for k, v in part.items() if k != "$ref"}, (*inside, reference)
-    return part if isinstance(part, dict) else {}, inside
-
-
-def types_of(part: JsonSchema) -> list[str]:
-    """The types that a schema names, or plainly implies."""
-    named = part.get("type") or ("object" if "properties" in part else "array" if "items" in part else [])
-    return [named] if isinstance(named, str) else named
-
-
 def typical_tokens(schema: JsonSchema) -> int:
     """The length of an ordinary answer, with room to spare."""
-    return max(_LEAST_TOKENS, _tokens(schema, schema, ()) + 1)
+    root = with_pointers(schema)
+    return max(_LEAST_TOKENS, _tokens(root, root, ()) + 1)
 
 
 def _tokens(part: Any, root: JsonSchema, inside: tuple[str, ...]) -> int:

@@ -4,7 +4,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from prefixflow.pipeline.answers.schema import JsonSchema, resolve, types_of
+from prefixflow.pipeline.answers.relaxing import conditional_keys
+from prefixflow.pipeline.answers.slips import is_of_type
+from prefixflow.pipeline.answers.subschemas import JsonSchema, resolve, types_of, with_pointers
 from prefixflow.pipeline.templates.template import to_json
 
 _JSON = pa.large_string()
@@ -20,7 +22,8 @@ _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", 
 
 
 def arrow_type(schema: JsonSchema) -> pa.DataType:
-    return _type(schema, schema, ())
+    root = with_pointers(schema)
+    return _type(root, root, ())
 
 
 def to_cell(value: Any, kind: pa.DataType) -> Any:
@@ -39,6 +42,7 @@ def to_cell(value: Any, kind: pa.DataType) -> Any:
 def _type(part: Any, root: JsonSchema, inside: tuple[str, ...]) -> pa.DataType:
     part, inside = resolve(part, root, inside)
     if values := part.get("enum") or ("const" in part and [part["const"]]):
+        values = [value for value in values if is_of_type(value, part)]
         return _either([_SCALARS.get(_TYPE_NAMES.get(type(value), ""), _JSON) for value in values])
     choices = part.get("anyOf") or part.get("oneOf") or part.get("allOf")
     if choices and not types_of(part):
@@ -56,7 +60,7 @@ def _type(part: Any, root: JsonSchema, inside: tuple[str, ...]) -> pa.DataType:
 
 def _lists_its_keys(part: JsonSchema) -> bool:
     listed = part.get("properties", {}).keys()
-    is_open = part.get("additionalProperties", False) is not False or "patternProperties" in part
+    is_open = part.get("additionalProperties", bool(conditional_keys(part))) is not False or "patternProperties" in part
     return bool(listed) and not is_open and listed >= set(part.get("required", ()))
 
 

@@ -22,7 +22,7 @@ class Validator:
         self._column = arrow_type(self.schema)
 
     def __call__(self, answer: Answer) -> Answer:
-        if answer.stage != "answer" or answer.error_code or answer.text is None:
+        if not answer.is_final or answer.error_code or answer.text is None:
             return answer
         try:
             instance = self._class.model_validate_json(answer.text)

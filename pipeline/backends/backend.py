@@ -28,7 +28,7 @@ class Work(Protocol):
 
 class Progress(NamedTuple):
     answers: Sequence[Answer] = ()
-    """In any order, and as soon as they are made."""
+    """In any order, and as soon as they are made. JSON in which `Schema.fault` finds one is an `invalid_answer`."""
     stats: Sequence[WorkerStats] = ()
     forward_tokens: int = 0
 

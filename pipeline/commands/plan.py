@@ -63,6 +63,10 @@ class Plan:
 
     This is the notes at full length, and what the tasks that wait for answers compute if no row leaves them out.
     """
+    only_validated: list[dict[str, Any]]
+    """Each `keyword` of a `task`'s schema that no grammar holds, and the JSON pointer `at` which it stands."""
+    unknown_formats: list[dict[str, Any]]
+    """The `task` and place of each `format` that is neither held nor validated."""
     errors: list[dict[str, Any]]
     warnings: list[dict[str, Any]]
     prices: list[dict[str, Any]] | None = None
@@ -108,6 +112,8 @@ def plan_job(
     with closing(ResultCache(job, builder, checked.cache_settings)) if uses_cache else nullcontext() as cache:
         plan, failures = first_round(builder, cache.sources(0) if cache else ())
     counts, traffic = plan.counts, plan.traffic
+    for slip in counts.schemas.slips():
+        logger.warning("%s", slip)
     left = traffic.only(~plan.is_skipped[traffic.order])
     warnings, priced = job_warnings(job, builder, traffic, counts.rows), []
     has_too_long = any(action == "error" for _, action in counts.overflows)
@@ -143,6 +149,8 @@ def plan_job(
         kv_bytes=_kv_bytes(traffic, per_token) if (per_token := builder.model.kv_bytes_per_token) is not None else None,
         overflow=[{"task": task, "action": action, "rows": rows} for (task, action), rows in counts.overflows.items()],
         estimated_later_tokens=counts.note_tokens + counts.waiting_tokens,
+        only_validated=counts.schemas.only_validated(),
+        unknown_formats=counts.schemas.unknown_formats(),
         errors=failures.commonest(),
         warnings=warnings,
         prices=priced or None,

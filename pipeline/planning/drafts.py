@@ -66,6 +66,7 @@ class Drafter:
             if isinstance(prompt, Prompt):
                 origin.stage, origin.truncated_tokens = prompt.stage, prompt.truncated_tokens
                 origin.item, origin.choice = task.item if prompt.item is None else prompt.item, prompt.choice
+                origin.is_sensitive |= self.privacy.matches(prompt.quoted)
                 origin.chunk_start, origin.chunk_end = prompt.span or (None, None)
             yield Draft(origin, task, row, prompt, hold if is_needed and origin.stage == "answer" else 0)
 

@@ -17,7 +17,7 @@ class Failures:
     def add(self, answers: Iterable[Answer]) -> None:
         """Answers come in input order. A row counts once, under its first error."""
         for answer in answers:
-            if answer.error_code and answer.row != self._last_row:
+            if answer.error_code and answer.fails_its_row and answer.row != self._last_row:
                 self._last_row = answer.row
                 self._rows[answer.error_code] += 1
                 if answer.is_sensitive:

@@ -20,6 +20,7 @@ from prefixflow.pipeline.planning.duplicates import Duplicates
 from prefixflow.pipeline.planning.failures import Failures
 from prefixflow.pipeline.planning.front_coding import with_shared
 from prefixflow.pipeline.planning.row_state import Waiting
+from prefixflow.pipeline.planning.schema_notes import SchemaNotes
 from prefixflow.pipeline.planning.shards import Ordered
 from prefixflow.pipeline.planning.sorter import TreeSorter
 from prefixflow.pipeline.planning.traffic import Traffic, TrafficLog
@@ -60,6 +61,8 @@ class Counts:
     common_tokens: int = 0
     """What all requests for the model begin with."""
     is_last: bool = True
+    """Unless an answer must be tried again."""
+    schemas: SchemaNotes = field(default_factory=SchemaNotes)
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,7 @@ class _Planner:
 
     def note(self, draft: Draft) -> Draft:
         self._drafts[draft.origin.order] = draft
+        self.counts.schemas.add(draft)
         if isinstance(prompt := draft.prompt, Waiting):
             self.counts.waiting[draft.origin.task] += prompt.requests
             self.counts.waiting_tokens += prompt.tokens
@@ -145,7 +149,7 @@ class _Planner:
         self._drafts.clear()
         self.unsettled += len(unsettled)
         counts.requests.update(request.task for request in runnable)
-        counts.note_tokens += sum(request.max_tokens for request in runnable if request.stage != "answer")
+        counts.note_tokens += sum(request.max_tokens for request in runnable if not request.is_final)
         counts.is_last &= not (waiting or counts.note_tokens)
         self._sorter.add(runnable)
 

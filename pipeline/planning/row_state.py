@@ -12,6 +12,7 @@ from prefixflow.pipeline.tasks.fitting.window import Window
 from prefixflow.pipeline.tasks.graph import TaskGraph
 from prefixflow.pipeline.tasks.prompt import Prompt
 from prefixflow.pipeline.tasks.references import References
+from prefixflow.pipeline.tasks.retry import needs_retry, with_retry
 from prefixflow.pipeline.tasks.task import RowTask
 
 
@@ -67,7 +68,9 @@ class RowState:
                 self._answers[task.name][task.item] = None
 
     def _has_ended(self, task: RowTask, answers: list[Answer]) -> bool:
-        is_final = answers[0].stage == "answer"
+        if needs_retry(answers):
+            return False
+        is_final = answers[0].is_final
         is_supported = is_final and not answers[0].error_code and task.supports(self._row, answers[0])
         if is_supported and task.name in self._tasks.needed:
             answers = self._tasks.validated(answers)
@@ -88,7 +91,7 @@ class RowState:
             if is_under_way:
                 return Move(task, row, ())
             row = self._with(task.references)
-            program = task.program(row, window)
+            program = with_retry(task.program(row, window), window)
             prompts = next(program)
             for answers in rounds:
                 prompts = program.send(answers)

@@ -162,7 +162,9 @@ class FinishedRun:
             output, thinks = own["completion_tokens"].to_numpy(), own["reasoning_tokens"].sign().to_numpy()
             traffic = replace(traffic, output=output, thinks=thinks).only(own["skipped_tokens"].to_numpy() == 0)
             yield traffic, answers[_PAYER]
-            index, is_last = index + 1, round_.plan.is_last
+            index += 1
+            # An older release tried no answer again.
+            is_last = round_.plan.is_last and (round_.is_last or not RoundFolder(self.folder.work, index).path.exists())
 
     def _count(self, counted: pl.Expr, *conditions: pl.Expr) -> int:
         return int(self._ledger.filter(*conditions, choice=0).select(counted).collect().item())

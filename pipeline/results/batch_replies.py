@@ -34,7 +34,7 @@ def batch_replies(tasks: TaskGraph, model: str | None, folder: RunFolder, run_id
             for row, answers in zip(read_rows([batch], task.columns), rows, strict=True):
                 name, custom_id = f"{run_id}-{answers[0].row}", row.cells[ID]
                 line = {"id": f"batch_req_{name}", ID: custom_id, "response": None, "error": None}
-                if failed := next((answer for answer in answers if answer.error_code), None):
+                if failed := next((answer for answer in answers if answer.fails_its_row), None):
                     line["error"] = {"code": failed.error_code, "message": failed.error}
                 else:
                     body = _completion(task.request(row), answers, name) | common

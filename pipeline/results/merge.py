@@ -30,6 +30,7 @@ from prefixflow.pipeline.tasks.expected import expected_of
 from prefixflow.pipeline.tasks.graph import TaskGraph
 from prefixflow.pipeline.tasks.input import Input
 from prefixflow.pipeline.tasks.privacy import Privacy
+from prefixflow.pipeline.tasks.retry import settled
 from prefixflow.pipeline.tasks.task import StandaloneTask
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ class Merge:
             batch_replies(self._tasks, model, folder, self._run_id) as add_lines,
         ):
             for batch in folder.input_batches():
-                rows = list(islice(by_row, len(batch)))
+                rows = list(map(settled, islice(by_row, len(batch))))
                 self._check_passages(batch, rows)
                 if self._privacy.has_sensitive:
                     self._mark_sensitive(batch, rows)
@@ -127,7 +128,7 @@ class Merge:
 
     def _result(self, answers: list[Answer]) -> dict[str, Any]:
         result: dict[str, Any] = {"run_id": self._run_id, "row": self.rows, "status": "ok"}
-        if failures := [answer for answer in answers if answer.error_code]:
+        if failures := [answer for answer in answers if answer.fails_its_row]:
             result |= {"status": "error", "error_code": failures[0].error_code, "error": failures[0].error}
         by_task: dict[str, dict[int | None, Answer | None]] = {}
         for (task, item), own in self._tasks.by_member(answers).items():

@@ -22,6 +22,8 @@ class EarlyStop:
     def check(self, answers: Iterable[Answer]) -> None:
         """Takes a stored shard's answers. Raises `RunError`."""
         for answer in answers:
+            if answer.is_retried:
+                continue
             if not answer.error_code:
                 self._working.add(answer.task)
             elif answer.prompt_tokens and answer.task not in self._working:  # A refused request wastes no time.

@@ -54,6 +54,8 @@ def write_round(
         insights = {"tree": plan.tree, "warnings": job_warnings(job, builder, plan.traffic, plan.counts.rows)}
         for warning in insights["warnings"]:
             logger.warning("%s (%s)", warning["message"], warning["code"])
+        for slip in plan.counts.schemas.slips():
+            logger.warning("%s", slip)
     stored = StoredPlan(
         rows=plan.counts.rows,
         seconds=time.perf_counter() - started,

@@ -156,7 +156,7 @@ class Run:
             yield self._rounds[index]
             with self._writing():
                 self._rounds[index].complete(self.run_id)
-            if self._rounds[index].plan.is_last:
+            if self._rounds[index].is_last:
                 return
 
     def _open_round(self, index: int) -> Round:

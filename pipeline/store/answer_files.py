@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from prefixflow.pipeline.records import Answer, WorkerStats, from_batches, schema_of, summed, to_table
@@ -67,6 +68,14 @@ def read_stats(files: Iterable[Path]) -> list[WorkerStats]:
 def has_errors(files: Iterable[Path]) -> bool:
     codes = (pq.read_table(path, columns=["error_code"], partitioning=None)[0] for path in files)
     return any(column.null_count < len(column) for column in codes)
+
+
+def has_answers_to_retry(files: Iterable[Path]) -> bool:
+    """The files' statistics spare it nearly all reading."""
+    wanted = (
+        (pc.field("error_code") == "invalid_answer") & (pc.field("stage") == "answer") & pc.field("text").is_valid()
+    )
+    return any(len(pq.read_table(path, columns=["row"], filters=wanted, partitioning=None)) for path in files)
 
 
 def in_input_order(files: Sequence[Path]) -> Iterator[Answer]:

@@ -36,8 +36,7 @@ def _copy(original: Answer, duplicate: Answer, run_id: str) -> Answer:
     copied = {name: getattr(original, name) for name in _COPIED}
     answer = replace(duplicate, **copied, matched_run_id=run_id, matched_row=original.row)
     if original.error:
-        cause = original.error.removeprefix(original.blame(f"row {original.row}", ""))
-        answer.error_code, answer.error = original.error_code, duplicate.blame(f"row {duplicate.row}", cause)
+        answer.error_code, answer.error = original.error_code, duplicate.blame(f"row {duplicate.row}", original.cause)
     if original.error and not original.prompt_tokens:  # It was refused, so nothing was saved.
         answer.prompt_tokens = answer.skipped_tokens = 0
     return answer

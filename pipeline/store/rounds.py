@@ -14,7 +14,13 @@ from prefixflow.pipeline.planning.shards import Shard
 from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.records import Answer, Request, WorkerStats
-from prefixflow.pipeline.store.answer_files import answer_writer, has_errors, in_input_order, read_stats
+from prefixflow.pipeline.store.answer_files import (
+    answer_writer,
+    has_answers_to_retry,
+    has_errors,
+    in_input_order,
+    read_stats,
+)
 from prefixflow.pipeline.store.duplicates import answered_duplicates
 from prefixflow.pipeline.store.durable import durable, is_whole_parquet, read_json, write_json
 from prefixflow.pipeline.store.earlier_answers import EarlierAnswers
@@ -153,6 +159,11 @@ class Round:
     @property
     def answer_files(self) -> list[Path]:
         return [self._folder.settled, self._folder.duplicates, *(shard.file for shard in self._shards)]
+
+    @property
+    def is_last(self) -> bool:
+        """Of a complete round."""
+        return self.plan.is_last and not has_answers_to_retry(self.answer_files)
 
     def stats(self) -> list[WorkerStats]:
         return read_stats(self.answer_files)

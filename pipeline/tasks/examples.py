@@ -10,7 +10,8 @@ from typing import Any
 
 from prefixflow.pipeline import limits
 from prefixflow.pipeline.answers.labels import Labels, as_label
-from prefixflow.pipeline.answers.schema import JsonSchema, Schema, resolve, types_of
+from prefixflow.pipeline.answers.schema import Schema
+from prefixflow.pipeline.answers.subschemas import JsonSchema, resolve, types_of, with_pointers
 from prefixflow.pipeline.errors import JobError, suggestion
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.task import Task
@@ -71,7 +72,7 @@ def _speller(kind: Kind) -> Callable[[Any], str]:
         return label_list if decoding.is_label_list else label
     if decoding.json_schema is None:
         return lambda value: _text(value, "assistant")
-    root, schema = decoding.json_schema, Schema(decoding.json_schema)
+    root, schema = with_pointers(decoding.json_schema), Schema(decoding.json_schema)
 
     def json_text(value: Any) -> str:
         if isinstance(value, str) and schema.fault(value) and not schema.fault(to_json(value)):

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.answers.labels import as_label, label_text
-from prefixflow.pipeline.answers.schema import JsonSchema, types_of
+from prefixflow.pipeline.answers.subschemas import JsonSchema, types_of
 from prefixflow.pipeline.errors import JobError, RowError
 from prefixflow.pipeline.tables.rows import read_rows
 from prefixflow.pipeline.tables.table import Table

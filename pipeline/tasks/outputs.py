@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from prefixflow.pipeline.answers.schema import JsonSchema
 from prefixflow.pipeline.answers.structs import arrow_type, to_cell
+from prefixflow.pipeline.answers.subschemas import JsonSchema
 from prefixflow.pipeline.records import Answer
 
 _SPAN = pa.struct([("start", pa.int64()), ("end", pa.int64())])

@@ -31,6 +31,8 @@ class Prompt:
     choice: int = 0
     is_raw: bool = False
     """No chat template has framed it, although the run has one."""
+    quoted: str | None = None
+    """For a retry: the answer that it shows."""
 
     def fitted(self, by: str, dropped_tokens: int = 0) -> "Prompt":
         return replace(self, fitted_by=(*self.fitted_by, by), truncated_tokens=self.truncated_tokens + dropped_tokens)

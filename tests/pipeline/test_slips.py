@@ -135,11 +135,6 @@ def test_multiples_are_checked_in_decimal():
     assert "not a multiple" in cents.fault("19.995")
 
 
-def test_a_misspelled_required_key_is_refused():
-    with pytest.raises(ValueError, match="Did you mean 'city'"):
-        Schema({"properties": {"city": {"type": "string"}}, "required": ["City"]})
-
-
 def test_an_example_under_a_string_schema_needs_no_json_quotes(job, show):
     task = {"prompt": "{{ text }}", "schema": {"enum": ["a"]}, "examples": [{"user": "?", "assistant": "a"}]}
     assert 'assistant\n"a"<' in show(job(tasks={"t": task}))["text"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from prefixflow.pipeline.answers.decoding import Decoding
-from prefixflow.pipeline.answers.schema import JsonSchema, subschemas, types_of
+from prefixflow.pipeline.answers.subschemas import JsonSchema, subschemas, types_of
 from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.tasks.fitting.chunks import Span, sentences
 from prefixflow.pipeline.tasks.fitting.support import subject_of

@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from prefixflow.pipeline.answers.decoding import Decoding
-from prefixflow.pipeline.answers.schema import subschemas
+from prefixflow.pipeline.answers.subschemas import subschemas
 from prefixflow.pipeline.tasks.fitting.numbers import numbers, numerals
 from prefixflow.pipeline.tasks.fitting.terms import terms
 

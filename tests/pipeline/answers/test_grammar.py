@@ -48,23 +48,19 @@ def test_sampled_answers_of_a_random_model_are_all_valid(make_job, run):
 @pytest.mark.parametrize(
     ("schema", "named"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        (record(a={"not": {"type": "null"}}), "not"),
-        (record(a={"if": DIGIT, "then": DIGIT}), "if"),
-        ({"type": "array", "contains": DIGIT}, "contains"),
-        ({"type": "object", "dependentRequired": {"a": ["b"]}}, "dependentRequired"),
-        ({"oneOf": [DIGIT, {"type": "number"}]}, "oneOf"),
-        ({"type": "string", "format": "shoe-size"}, "shoe-size"),
-        (record(a={"type": "string", "maxLenght": 3}), "maxLength"),
-        (record(a={"type": "string", "nullable": True}), '"null"'),
+        (record(a={"type": "string", "enum": [1, 2]}), "no answer can meet it"),
+        ({"pattern": "((a{999}){999}){999}"}, "limit of 100,000"),
         (record(a={"type": "text"}), r"\$\.properties\.a\.type"),
+        ({"additionalItems": {"properties": {"a": DIGIT}, "required": True}}, "not a valid JSON Schema"),
+        ({"$defs": {"unused": {"allOf": None}}}, "not a valid JSON Schema"),
+        ({"$ref": None}, "not a valid JSON Schema"),
         ({"properties": 3, "allOf": 3}, "not a valid JSON Schema"),
         (record(a={"$ref": "#/$defs/missing"}), "missing"),
         (record(a={"$ref": "https://schemas.invalid/a.json"}), "outside the schema"),
         ({"type": "string", "pattern": "(a"}, "pattern"),
     ],
 )
-def test_what_cannot_be_enforced_is_named_before_weights_load(extract, meter, schema, named):
+def test_a_schema_that_cannot_be_used_is_refused_before_weights_load(extract, meter, schema, named):
     with pytest.raises(JobError, match=rf"tasks\.found\.schema: .*{named}"):
         extract(schema)
     assert meter.engines == 0

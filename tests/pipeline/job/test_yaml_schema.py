@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from prefixflow.pipeline.answers.schema import Schema
 from prefixflow.pipeline.job.yaml_file import parse_yaml
 
 MEANINGS = {
@@ -39,8 +38,3 @@ def test_a_schema_means_what_was_typed_wherever_it_stands(written, meant):
         parse_yaml(f"tools: [{{parameters: {written}}}]", "job.yaml", ())["tools"][0]["parameters"],
     ]
     assert set(map(json.dumps, found)) == {json.dumps(meant)}
-
-
-def test_a_member_that_could_never_be_the_answer_is_refused():
-    with pytest.raises(ValueError, match="member 1 is not of its type, 'string'"):
-        Schema({"items": {"type": "string", "enum": [1, "2+"]}})
