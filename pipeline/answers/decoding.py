@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self
 
+from pydantic import NonNegativeInt
+
 from prefixflow.pipeline.answers.schema import typical_tokens
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.job.sampling import SamplingSettings
@@ -31,7 +33,7 @@ class Thought(Settings):
 
 
 class Decoding(SamplingSettings):
-    """Free text, unless it has labels or a schema."""
+    """Free text, unless it has labels, a schema or a grammar."""
 
     labels: tuple[str, ...] | None = None
     label_tokens: tuple[tuple[int, ...], ...] | None = None
@@ -40,6 +42,14 @@ class Decoding(SamplingSettings):
     json_schema: dict[str, Any] | None = None
     is_label_list: bool = False
     """The schema is that of `of_label_list`."""
+    grammar: str | None = None
+    """From `text_grammar`."""
+    min_tokens: NonNegativeInt = 0
+    """Nothing ends the answer before it has so many."""
+    stop_token_ids: tuple[NonNegativeInt, ...] = ()
+    """They end the answer as the model's end tokens do."""
+    keeps_stop: bool = False
+    """The stop string that ends the answer stays in it."""
     logprobs: int | None = None
     """Keep each token's log-probability, and those of so many likeliest tokens."""
     continues: bool = False

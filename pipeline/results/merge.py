@@ -18,7 +18,7 @@ from prefixflow.pipeline.planning.failures import Failures
 from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.records import WITHHELD, Answer
 from prefixflow.pipeline.results.amortize import Numbers, amortize
-from prefixflow.pipeline.results.batch_replies import batch_replies
+from prefixflow.pipeline.results.batch_replies.files import batch_replies
 from prefixflow.pipeline.results.columns import CACHE_LEVELS, LEDGER_SCHEMA, TOKEN_COLUMNS, results_schema
 from prefixflow.pipeline.results.metrics import Quality
 from prefixflow.pipeline.store.durable import TABLE_METADATA, durable

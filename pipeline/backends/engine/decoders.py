@@ -19,6 +19,7 @@ from prefixflow.engine.errors import RequestError
 from prefixflow.pipeline.answers.decoding import LONGEST_ANSWER, Decoding, load_decoding
 from prefixflow.pipeline.answers.grammar import Grammars
 from prefixflow.pipeline.answers.schema import Schema
+from prefixflow.pipeline.answers.text_grammar import at_least, compile_text
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
 from prefixflow.pipeline.records import Answer, Logprobs
@@ -79,9 +80,13 @@ class Decoders:
                 answer.scores = [(label, weight / total) for label, weight in weights.items()]
             return None
         spell = self._continuation if decoding.continues else self._text
+        if decoding.stop_token_ids and completion.tokens[-1] in decoding.stop_token_ids:
+            completion = replace(completion, tokens=completion.tokens[:-1])
         text = whole = spell(completion.tokens)
-        if decoding.json_schema is None:
-            text = text[: min((text.find(stop) for stop in decoding.stop or () if stop in text), default=None)]
+        if decoding.json_schema is None and decoding.stop:
+            start = len(spell(completion.tokens[: decoding.min_tokens])) if decoding.min_tokens else 0
+            found = [(at, at + len(stop)) for stop in decoding.stop if (at := text.find(stop, start)) >= 0]
+            text = text[: min(found)[decoding.keeps_stop]] if found else text
         answer.text = text
         if completion.finish_reason == "length" and (must_end or decoding.json_schema is not None):
             return _cut_off(decoding, len(completion.tokens))
@@ -117,13 +122,19 @@ class Decoders:
             return (LabelScores if decoding.scores else LabelSearch)(LabelTrie(decoding.label_tokens, self._end_tokens))
         sampling = _sampling(decoding)
         if decoding.json_schema is None:
-            return TextDecoder(
-                sampling, self._end_tokens, partial(self._has_stop, decoding.stop) if decoding.stop else None
-            )
+            return self._text_decoder(decoding, sampling)
         schema, should_stop = dict(decoding.json_schema), None
         if decoding.is_label_list:  # A repeat is dropped from the answer, so it must not count towards its length.
             should_stop = partial(self._has_no_more_labels, schema.pop("maxItems"))
         return ConstrainedDecoder(sampling, self._end_tokens, should_stop, new_matcher=self._grammars.compile(schema))
+
+    def _text_decoder(self, decoding: Decoding, sampling: Sampling) -> TextDecoder:
+        ends, least = {*self._end_tokens, *decoding.stop_token_ids}, decoding.min_tokens
+        should_stop = partial(self._has_stop, decoding.stop, start=least) if decoding.stop else None
+        grammar = at_least(least, ends, self._grammars) if least and ends else decoding.grammar
+        if grammar is None:
+            return TextDecoder(sampling, ends, should_stop)
+        return ConstrainedDecoder(sampling, ends, should_stop, new_matcher=compile_text(grammar, self._grammars))
 
     def _text(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode([token for token in tokens if token not in self._end_tokens])
@@ -132,10 +143,10 @@ class Decoders:
         """With the leading space that SentencePiece drops from the start of a text."""
         return self._text([*self._tokenizer.encode("a"), *tokens]).partition("a")[2]
 
-    def _has_stop(self, stops: list[str], tokens: Sequence[int]) -> bool:
+    def _has_stop(self, stops: list[str], tokens: Sequence[int], start: int = 0) -> bool:
         # A token has at least one byte. The extra ones cover a space that decoding drops at the start.
         reach = max(len(stop.encode()) for stop in stops) + 2
-        tail = self._tokenizer.decode(tokens[-reach:], control_tokens=True)
+        tail = self._tokenizer.decode(tokens[max(start, len(tokens) - reach) :], control_tokens=True)
         return any(stop in tail for stop in stops)
 
     def _find_closing(self, mark: str, thought: Sequence[int]) -> int | None:

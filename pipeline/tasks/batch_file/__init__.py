@@ -1,1 +1,1 @@
-"""OpenAI batch files: their requests in, and their responses out."""
+"""Batch files: each provider's lines as requests. `results/batch_replies` answers them."""

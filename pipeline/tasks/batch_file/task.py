@@ -14,7 +14,9 @@ from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.tables.rows import Row, read_rows
 from prefixflow.pipeline.tables.table import Table
-from prefixflow.pipeline.tasks.batch_file.lines import BODY_FIELDS, BatchRequest, body_of, read_request
+from prefixflow.pipeline.tasks.batch_file.completions import BODY_FIELDS
+from prefixflow.pipeline.tasks.batch_file.lines import body_of, read_request
+from prefixflow.pipeline.tasks.batch_file.request import BatchRequest, JobSettings, unsupported
 from prefixflow.pipeline.tasks.fitting.conversations import fit_conversation
 from prefixflow.pipeline.tasks.fitting.window import Window
 from prefixflow.pipeline.tasks.outputs import TextOutput
@@ -22,12 +24,16 @@ from prefixflow.pipeline.tasks.prompt import Program, Prompt, prompt_for
 from prefixflow.pipeline.tasks.task import StandaloneTask
 
 ID = "custom_id"
-_COLUMNS = (ID, "method", "url", "body")
 _SHOWN_MODELS = 5
 
 
 def is_batch_file(job: Job, table: Table) -> bool:
-    return not job.tasks and "body" in table and (ID in table or "url" in table)
+    is_anthropic = ID in table and "params" in table and not any(name in table for name in ("prompt", "messages"))
+    return not job.tasks and (is_anthropic or ("body" in table and (ID in table or "url" in table)))
+
+
+def _body_key(table: Table) -> str:
+    return "body" if "body" in table else "params"
 
 
 def completed_job(job: Job, options: Options, table: Table) -> Job:
@@ -36,12 +42,13 @@ def completed_job(job: Job, options: Options, table: Table) -> Job:
         raise JobError(
             "a batch file's lines say what they want, so --raw, 'tools' and 'thinking' cannot be used with it"
         )
-    columns, first_rows, models = [table.require(ID, "a batch file"), "body"], dict[str, int](), set[str]()
+    key, has_model = _body_key(table), bool(options.model or job.model)
+    columns, first_rows, models = [table.require(ID, "a batch file"), key], dict[str, int](), set[str]()
     for row in counting(read_rows(table.batches(columns, options.limit), columns), "Checking ids", "lines"):
         if (name := row.cells[ID]) is not None and (first := first_rows.setdefault(str(name), row.index)) != row.index:
             raise JobError(f"{row.place} repeats the custom_id {name!r} of row {first}; each line needs its own")
         with suppress(RowError):  # Planning reports it.
-            if not (options.model or job.model or len(models) > _SHOWN_MODELS) and (model := body_of(row).get("model")):
+            if not (has_model or len(models) > _SHOWN_MODELS) and (model := body_of(row, key).get("model")):
                 models.add(str(model))
     if len(models) > 1:
         raise JobError(f"the lines name several models ({', '.join(sorted(models))}): split the file, or pass --model")
@@ -51,14 +58,19 @@ def completed_job(job: Job, options: Options, table: Table) -> Job:
 class BatchFileTask(StandaloneTask):
     def __init__(self, job: Job, options: Options, table: Table) -> None:
         super().__init__(job, options)
-        self.columns = [name for name in (*_COLUMNS, *sorted(BODY_FIELDS)) if name in table]
+        self._key = _body_key(table)
+        self._settings = JobSettings(self._defaults, self._overrides, job.chat_template_options)
+        self.is_anthropic = self._key == "params"
+        self.columns = [name for name in (ID, "method", "url", self._key, *sorted(BODY_FIELDS)) if name in table]
         self.output = TextOutput(self.name, "finish_reason")
 
     def request(self, row: Row) -> BatchRequest:
-        return read_request(row, self._defaults, self._overrides)
+        return read_request(row, self._key, self._settings)
 
     def program(self, row: Row, window: Window) -> Program:
         request = self.request(row)
+        if request.decoding.thinking and window.chat.thought_marks is None:
+            raise unsupported("the line asks for thinking, but this model's chat template marks no thought")
         prompts = [Prompt(text, request.decoding, item=item, is_raw=True) for item, text in enumerate(request.prompts)]
         if not prompts:
             prompt_with = partial(prompt_for, tools=request.tools, decoding=request.decoding, chat=window.chat)

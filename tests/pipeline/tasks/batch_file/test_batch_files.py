@@ -3,7 +3,7 @@ import json
 import polars as pl
 import pytest
 import torch
-from openai.types import Completion
+from openai.types import Completion, ErrorObject
 from openai.types.chat import ChatCompletion
 from transformers import AutoModelForCausalLM
 
@@ -49,6 +49,10 @@ def write(tmp_path, tiny_model):
 
 def lines(result, name="output.jsonl"):
     return [json.loads(line) for line in (result.folder / name).read_text().splitlines()]
+
+
+def errors_of(result):
+    return [line["error"] or line["response"]["body"]["error"] for line in lines(result, "errors.jsonl")]
 
 
 def parsed(result):
@@ -223,14 +227,19 @@ def test_a_bad_line_goes_to_the_errors_with_its_cause(run, write):
     assert [line["custom_id"] for line in lines(result)] == ["line-0"]
     errors = lines(result, "errors.jsonl")
     assert [line["custom_id"] for line in errors] == [*(f"line-{n + 1}" for n in range(len(bad))), None]
-    for cause, line in zip([*bad, f"line {len(bad) + 2}"], errors, strict=True):
-        assert cause in line["error"]["message"] and line["response"] is None
+    for cause, line, error in zip([*bad, "cannot be read"], errors, errors_of(result), strict=True):
+        assert cause in error["message"]
+        if cause in ("cut off", "cannot be read"):
+            assert line["response"] is None
+        else:
+            assert (line["response"]["status_code"], line["error"]) == (400, None)
+            assert ErrorObject.model_validate(error, strict=True).type == "invalid_request_error"
 
 
 def test_a_setting_beside_the_body_is_named(run, write):
     result = run(write(chat(), extra=json.dumps({"custom_id": "a", "body": chat()[1], "temperature": 1})))
     [line] = lines(result, "errors.jsonl")
-    assert line["custom_id"] == "a" and "temperature: must be inside body" in line["error"]["message"]
+    assert line["custom_id"] == "a" and "temperature: must be inside body" in errors_of(result)[0]["message"]
 
 
 def test_a_repeated_id_is_refused(write):
@@ -257,4 +266,4 @@ def test_a_text_completion_keeps_its_leading_space(run, write, tmp_path):
 
 
 def test_a_limit_beyond_the_window_is_blamed_on_the_limit(run, write):
-    assert "--max-tokens" in lines(run(write(chat(max_tokens=16_384))), "errors.jsonl")[0]["error"]["message"]
+    assert "--max-tokens" in errors_of(run(write(chat(max_tokens=16_384))))[0]["message"]

@@ -1,0 +1,1 @@
+"""Replies to a batch file, each in its line's dialect."""
