@@ -38,6 +38,8 @@ class Admission:
         self.prefixes: Prefixes | None = None
         self.longest: int | None = None
         """A length that no prompt and answer may pass here, whatever the pool holds."""
+        self.most_states: int | None = None
+        """For a model with recurrent layers: how many of their states fit. A request that runs alone may pass it."""
         self._tree, self._seats, self._spans, self._share = tree, seats, spans, share
         # In depth-first order the next prompt shares most with the last one, so that path is kept for it.
         self._last = Bookmark(tree)
@@ -111,7 +113,8 @@ class Admission:
 
     def _match(self, prompt: Tokens) -> Node:
         # The last token always runs, because its logits are needed.
-        splits, cached = self._tree.splits, self._tree.match(prompt[: -1 if self._share else 0])
+        match = self._tree.match if self.most_states is None else self._tree.match_saved
+        splits, cached = self._tree.splits, match(prompt[: -1 if self._share else 0])
         if self._tree.splits > splits:
             self._seats.split_at(sum(cached.extents[-1]))
         return cached
@@ -122,7 +125,8 @@ class Admission:
         mark = self._pins.get(request, self._last)
         mark.move(cached := self._match(prompt))
         spare = request.hold if mark is self._last and (self._seats or self._held) else 0
-        if end - cached.end + spare > tree.slots.available:
+        points = [point for point in request.branch_points if point > cached.end] if self._saves_states else []
+        if end - cached.end + spare > tree.slots.available or not self._has_room_for_states(len(points) + 1):
             self._begun[request] = running
             return None
         if self.prefixes and (found := self.prefixes.find(request, cached.end)):
@@ -134,7 +138,17 @@ class Admission:
         leaf = tree.grow(cached, prompt[cached.end :].copy(), end - len(prompt), next(self._spans))
         mark.move(tree.hold(leaf))
         running.take_seat(leaf, self._seats.take(leaf), end)
+        running.state, running.saves = cached.state, [(point, tree.save(leaf, point)) for point in points]
         return running
+
+    @property
+    def _saves_states(self) -> bool:
+        return self._share and self.most_states is not None
+
+    def _has_room_for_states(self, count: int) -> bool:
+        if self.most_states is None or not self._seats:
+            return True
+        return self._tree.states + len(self._seats) + count <= self.most_states
 
     def _most_slots(self, request: Request) -> int:
         capacity = self._tree.slots.capacity

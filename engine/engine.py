@@ -29,7 +29,7 @@ from prefixflow.engine.request import Completion, Request
 from prefixflow.engine.runners.startup import Startup, on_device
 from prefixflow.engine.running import FIRST_ROOM
 from prefixflow.engine.scheduler import Scheduler
-from prefixflow.engine.tree import tree_order
+from prefixflow.engine.tree import branch_points, shareable_length, tree_order
 
 logger = logging.getLogger(__name__)
 
@@ -109,12 +109,17 @@ class Engine:
         # Only kept if it can be needed, since the fused forward may have its own copy of the weights.
         self._plain = PlainRunner(model) if setup is None or self._rotary_switch else None
         capacity, max_tokens = (setup.capacity, setup.max_tokens) if setup else (0, 1)
-        depth = 2 if kind in _AHEAD_DEVICES or self.attention == "triton" else 1
+        most_states = setup.most_states if setup else None
+        # A step that runs ahead may turn out to be wrong, and a state could not take it back.
+        depth = 2 if (kind in _AHEAD_DEVICES or self.attention == "triton") and most_states is None else 1
         self._scheduler = Scheduler(
             capacity, self._spans, share=share, max_tokens=max_tokens, max_reads=_STEP_READS[kind], depth=depth
         )
         self._scheduler.admission.longest = self._rotary_switch
-        if setup and share and prefixes:
+        self._scheduler.admission.most_states = most_states
+        if prefixes and share and most_states is not None:
+            logger.warning("A model with recurrent layers shares prefixes within a run, but stores none for the next.")
+        elif setup and share and prefixes:
             self._scheduler.admission.prefixes = PrefixMover(setup.pool, prefixes)
         sampler = Sampler(checked_native_picker()) if self.attention == "native" else Sampler()
         self._loop = StepLoop(self._scheduler, setup.runner, sampler, self._counts) if setup else None
@@ -229,7 +234,7 @@ class Engine:
                 (taken if self._can_share(request) else self._plain_queue).append(request)
             except RequestError as error:
                 self._refused.append(Completion(request.id, error=error))
-        return taken
+        return taken if self._scheduler.admission.most_states is None else _with_branch_points(taken)
 
     def _can_share(self, request: Request) -> bool:
         """Raises `RequestError` if it cannot run at all."""
@@ -268,6 +273,15 @@ class Engine:
             f"the request needs KV memory for {needed:,} tokens ({needed * self._setup.slot_bytes / 1e6:,.1f} MB), "
             f"but the pool holds {self._setup.capacity:,}: raise --kv-memory",
         )
+
+
+def _with_branch_points(requests: list[Request]) -> list[Request]:
+    """They are in tree order. A prompt's last token always runs, for its logits."""
+    shared = [shareable_length(a.prompt, a.fence, b.prompt[:-1], b.fence) for a, b in itertools.pairwise(requests)]
+    return [
+        replace(request, branch_points=sorted({*own, *(p for p in request.branch_points if p <= len(request.prompt))}))
+        for request, own in zip(requests, branch_points([0, *shared]), strict=False)
+    ]
 
 
 def _after(first: Completion, second: Completion) -> Completion:

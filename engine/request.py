@@ -1,5 +1,6 @@
 """What goes into the engine and what comes out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ class Request:
 
     It then starts only when it leaves so many slots free, so that what follows it can run in a full pool.
     """
+    branch_points: Sequence[int] = ()
+    """Lengths at which prompts that are submitted later will part from it. Recurrent layers can share only there."""
 
 
 class SpanUse(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from prefixflow.engine.decoding.decoder import AS_PROMISED, Feed, Read, Reading
 from prefixflow.engine.errors import OutgrownError
 from prefixflow.engine.request import Completion, Generation, Request, SpanUse
+from prefixflow.engine.states import Trail
 from prefixflow.engine.tree import Node
 
 FIRST_ROOM = 256
@@ -15,6 +16,7 @@ class Running:
     __slots__ = (
         *("_end", "_fed", "_is_stale", "_readings", "_run_again", "generation", "in_flight", "is_resumed", "leaf"),
         *("position", "reads", "request", "room_end", "searched", "seat", "tokens"),
+        *("saves", "state", "stepped_back", "trails"),
     )
     leaf: Node
     seat: int
@@ -32,7 +34,9 @@ class Running:
         self.position = len(request.prompt)
         """Of the first waiting token."""
         self.in_flight = self._run_again = 0
-        self.is_resumed = False
+        self.is_resumed = self.stepped_back = False
+        self.trails: dict[int, Trail] = {}
+        """By slot: the paths of its label search."""
         self._end = min(len(request.prompt) + request.decoder.room, most_slots)
         self._fed: list[int] = []
         """All that follows the prompt, to run again if it is preempted."""
@@ -61,7 +65,7 @@ class Running:
     def unseat(self) -> None:
         """Call it while the path is still held, and with no step of its own in flight."""
         self._count_uses()
-        self.is_resumed = True
+        self.is_resumed, self.stepped_back, self.state, self.saves = True, False, None, ()
 
     def launch_part(self, tokens: int, reads: int) -> None:
         """The first of its tokens and reads have gone to the model."""
@@ -121,6 +125,7 @@ class Running:
         """Returns whether it is more than can ever have slots."""
         if feed.replaces_last:
             self._fed.pop()
+            self.stepped_back = True
             self.position, self._run_again = self.position - 1, self._run_again + 1
         self.tokens, self.reads = feed.tokens, feed.reads
         search = feed.reads[-1].search if feed.reads else None

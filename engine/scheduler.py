@@ -6,7 +6,7 @@ An answer that finds no slots to grow into waits for other requests to end, and 
 
 from bisect import bisect
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -18,6 +18,7 @@ from prefixflow.engine.request import Completion
 from prefixflow.engine.running import Running
 from prefixflow.engine.searching import Searching, SearchWork
 from prefixflow.engine.seats import Seats
+from prefixflow.engine.states import Segment, State, cut_at_saves
 from prefixflow.engine.step import Scored, Step, StepBuilder, joined, ranges
 from prefixflow.engine.tree import Node, PrefixTree
 
@@ -35,6 +36,8 @@ class Work:
     """For each row: its tokens, and where its reads end."""
     reads: list[Read] = field(default_factory=list)
     is_cut: bool = False
+    states: list[State] = field(default_factory=list)
+    """With recurrent layers: each row's after the step."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +94,9 @@ class Scheduler:
         steps += [_lay_out_prefills(work, decoding)] if decoding < len(work.rows) else []
         steps += [self._searching.lay_out(moves)] if moved else []
         step = joined(steps)
+        if self.admission.most_states is not None:
+            searched = self._searching.segments(moves, step.slots[len(step.slots) - moved :])
+            step = replace(step, segments=[*_segments(work), *searched])
         starts = [
             (running, search, end - 1)
             for running, end in zip(work.rows[: len(work.rows) - work.is_cut], work.read_ends, strict=False)
@@ -108,6 +114,8 @@ class Scheduler:
         work = batch.work
         for running, end in zip(work.rows[: len(work.rows) - work.is_cut], work.read_ends, strict=False):
             running.launch(end - 1)
+        for running, state in zip(work.rows, work.states, strict=False):
+            running.state = state
         if work.is_cut:
             work.rows[-1].launch_part(work.counts[-1], len(work.reads) - [0, *work.read_ends][-2])
         if batch.searches:
@@ -125,6 +133,8 @@ class Scheduler:
         for running, end in zip(work.rows[: len(work.rows) - work.is_cut], work.read_ends, strict=False):
             if running not in starting and running.receive(readings[start:end]):
                 ended.append(running)
+            elif running.stepped_back and running.state:  # A state cannot step back, so its tokens run again.
+                self._requeue(running)
             start = end
         if work.is_cut:
             work.rows[-1].receive_part(readings[start:])
@@ -189,9 +199,12 @@ class Scheduler:
             if self.admission.extend(idle[0]):
                 del idle[0]
                 continue
-            self.admission.preempt(youngest := idle.pop())
-            del self.running[youngest], self._fed[youngest]
+            self._requeue(idle.pop())
         return True
+
+    def _requeue(self, running: Running) -> None:
+        self.admission.preempt(running)
+        del self.running[running], self._fed[running]
 
     def _lay_out_decodes(self, work: Work, rows: int) -> Step:
         """The first `rows` rows, which are past their prompts."""
@@ -207,6 +220,13 @@ class Scheduler:
         del self.running[running]
         self._fed.pop(running, None)
         return completion
+
+
+def _segments(work: Work) -> Iterator[Segment]:
+    for row, count in zip(work.rows, work.counts, strict=True):
+        yield from (own := list(cut_at_saves(row.state, row.position, count, row.saves)))
+        assert isinstance(own[-1].target, State)
+        work.states.append(own[-1].target)
 
 
 def _lay_out_prefills(work: Work, first: int) -> Step:

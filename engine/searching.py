@@ -11,6 +11,7 @@ from prefixflow.engine.decoding.trie import Search
 from prefixflow.engine.running import Running
 from prefixflow.engine.seats import Seats
 from prefixflow.engine.slots import Extent, cut
+from prefixflow.engine.states import Segment, Trail
 from prefixflow.engine.step import Blocks, Indices, Scored, Step, group_starts, ranges
 
 
@@ -52,6 +53,17 @@ class Searching:
         own = self._own_blocks(moves, queries, slots, positions)
         blocks = Blocks(*map(np.concatenate, zip(prompts.columns, *own, strict=True)))
         return Step(tokens, ranges(positions, counts), ranges(slots, counts), np.arange(len(tokens)), blocks)
+
+    def segments(self, moves: Moves, slots: Indices) -> Iterator[Segment]:
+        """For recurrent layers. A state for each open path would be too much, so each starts again from its row's."""
+        last_slots = slots[moves.counts.cumsum() - 1]
+        for seat, origin, count, last in np.stack(
+            [moves.paths.seats, moves.paths.origins, moves.counts, last_slots], 1
+        ).tolist():
+            row = self._rows[seat]
+            before = row.trails.get(origin)
+            row.trails[last] = trail = Trail(count + (before.length if before else 0))
+            yield Segment(count, row.state, trail, before)
 
     def work(
         self, moves: Moves, slots: Indices, starts: Sequence[tuple[Running, Search, int]], reads: int

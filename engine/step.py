@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixflow.engine.slots import cut
+from prefixflow.engine.states import Segment
 from prefixflow.engine.tree import Node
 
 Indices = NDArray[np.int64]
@@ -42,6 +43,8 @@ class Step:
     logit_rows: Indices
     """The tokens whose logits are read."""
     blocks: Blocks
+    segments: Sequence[Segment] = ()
+    """For a model with recurrent layers: all the tokens, in order."""
 
 
 class Scored(NamedTuple):

@@ -1,7 +1,7 @@
 """The prefix tree: the tokens that the KV pool holds, exact to the token and of any depth."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixflow.engine.slots import Extent, SlotAllocator, cut
+from prefixflow.engine.states import State
 
 Tokens = NDArray[np.int32]
 
@@ -35,6 +36,19 @@ def fenced(order: bytes, fence: Fence | None) -> bytes:
 def shareable_length(first: Tokens, first_fence: Fence | None, second: Tokens, second_fence: Fence | None) -> int:
     fences = () if first_fence == second_fence else filter(None, (first_fence, second_fence))
     return min([common_length(first, second), *(fence.position for fence in fences)])
+
+
+def branch_points(shared: Sequence[int], later: Sequence[int] = ()) -> list[list[int]]:
+    """For prompts in tree order, the lengths at which later ones part from each, rising.
+
+    `shared` has what each shares with the one before. `later` has the same for any prompts that follow them all.
+    """
+    points: list[list[int]] = []
+    ahead: list[int] = []
+    for length in reversed([*shared, *later]):
+        points.append(ahead)
+        ahead = [point for point in ahead if point < length] + [length] * (length > 0)
+    return points[len(later) :][::-1]
 
 
 def common_length(first: Tokens, second: Tokens) -> int:
@@ -67,6 +81,8 @@ class Node:
     holds: int = 0
     """Its children, plus whoever holds it directly."""
     children: dict[int, "Node"] = field(default_factory=dict)
+    state: State | None = None
+    """That of the model's recurrent layers after its last token, if it ends at a branch point."""
 
     @property
     def end(self) -> int:
@@ -86,7 +102,7 @@ class PrefixTree:
     def __init__(self, capacity: int) -> None:
         self.slots = SlotAllocator(capacity)
         self.root = Node(None, start=0, length=0, extents=[])
-        self.splits = 0
+        self.splits = self.states = 0
         self._stand_ins: dict[tuple[str, int], int] = {}
 
     def path_of(self, prompt: Tokens, fence: Fence | None) -> Tokens:
@@ -108,6 +124,21 @@ class PrefixTree:
                 break
             node, end = child, end + len(ahead)
         return self.hold(node)
+
+    def match_saved(self, tokens: Tokens) -> Node:
+        """The deepest node with a state that `tokens` pass in full. The caller holds it."""
+        node = self.root
+        while node.end < len(tokens) and (child := node.children.get(tokens.item(node.end))) and child.state:
+            if tokens[child.start : child.end].tobytes() != child.prompt.tobytes():
+                break
+            node = child
+        return self.hold(node)
+
+    def save(self, leaf: Node, position: int) -> State:
+        """End a node of the leaf's at `position`. Returns its state, for the leaf's row to fill."""
+        self.states += 1
+        self._split(leaf, position - leaf.start).state = state = State(is_saved=True)
+        return state
 
     def grow(self, parent: Node, prompt: Tokens, room: int, span: int) -> Node:
         """A new leaf for the rest of a prompt, with `room` more slots for its answer. The caller holds it."""
@@ -131,6 +162,7 @@ class PrefixTree:
         node.holds -= 1
         while node.holds == 0 and (parent := node.parent):
             self.slots.release(node.extents)
+            self.states, node.state = self.states - bool(node.state), None
             if len(node.prompt) and parent.children.get(first := int(node.prompt[0])) is node:
                 del parent.children[first]
             node = parent

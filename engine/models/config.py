@@ -4,6 +4,13 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
+STATE_LAYERS = {"conv", "hybrid", "linear_attention", "mamba"}
+"""What configs call the layers that pass a state from token to token."""
+
+
+def is_recurrent(config: PreTrainedConfig) -> bool:
+    return not STATE_LAYERS.isdisjoint(getattr(config.get_text_config(), "layer_types", None) or ())
+
 
 def context_window(config: PreTrainedConfig) -> int | None:
     """The most tokens in a prompt and its answer. None if the model sets no limit."""

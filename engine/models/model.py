@@ -7,14 +7,16 @@ from torch import Tensor
 
 from prefixflow.engine.attention.backend import Attend, LayerKind
 from prefixflow.engine.kv import KVPool
+from prefixflow.engine.states import Segment
 
 
 class Inputs(NamedTuple):
-    """A step on the device. Each is [tokens]."""
+    """A step on the device. Each tensor is [tokens]."""
 
     tokens: Tensor
     positions: Tensor
     slots: Tensor
+    segments: Sequence[Segment] = ()
 
 
 class Model(Protocol):

@@ -9,12 +9,15 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from prefixflow.engine.attention.backend import Attend, LayerKind, Scoring
 from prefixflow.engine.kv import KVPool, LayerShape
-from prefixflow.engine.models.config import sliding_window
+from prefixflow.engine.models.config import STATE_LAYERS, sliding_window
 from prefixflow.engine.models.head import float32_head
 from prefixflow.engine.models.model import Inputs
+from prefixflow.engine.models.recurrent import Mixers
+from prefixflow.engine.states import Segment
 
 _IMPLEMENTATION = "prefixflow"
 _LAYER_KINDS = {"full_attention", "sliding_attention"}
+_PLAIN_LAYERS = {"mlp", "moe"}
 _HARMLESS_TENSORS = {"position_ids", "cache_position"}
 
 _Layer = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
@@ -28,23 +31,26 @@ class CannotShareError(Exception):
 class StockModel:
     def __init__(self, model: PreTrainedModel) -> None:
         config = model.config.get_text_config()
-        if other := sorted(set(getattr(config, "layer_types", None) or ()) - _LAYER_KINDS):
+        self.mixers = Mixers(model)
+        known = _LAYER_KINDS | (STATE_LAYERS | _PLAIN_LAYERS if self.mixers else set())
+        if other := sorted(set(getattr(config, "layer_types", None) or ()) - known):
             raise CannotShareError(f"it has {other[0]} layers")
         if not model.is_backend_compatible():
             raise CannotShareError("its attention cannot be replaced")
         self._model = model
         self.kinds: list[LayerKind] = []
         zero = torch.zeros(1, dtype=torch.int64, device=model.device)
-        self._call(zero, zero, zero, self._note_kind)
-        if len(self.kinds) < config.num_hidden_layers:
-            raise CannotShareError("some of its layers are recurrent")
+        with self.mixers.following([Segment(1)]):
+            self._call(zero, zero, zero, self._note_kind)
+        if len(self.kinds) < (1 if self.mixers else config.num_hidden_layers):
+            raise CannotShareError("some of its layers are recurrent, in a way that cannot be continued")
 
     @property
     def kv_shapes(self) -> list[LayerShape]:
         return [kind.shape for kind in self.kinds]
 
     def forward(self, inputs: Inputs, logit_rows: Tensor, pool: KVPool, attend: Attend) -> Tensor:
-        tokens, positions, slots = inputs
+        tokens, positions, slots, segments = inputs
         layers = iter(pool)
 
         def layer(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
@@ -52,7 +58,8 @@ class StockModel:
             kv.write(slots, keys, values)
             return attend(queries, kv, scoring)
 
-        return self._call(tokens, positions, logit_rows, layer)
+        with self.mixers.following(segments):
+            return self._call(tokens, positions, logit_rows, layer)
 
     def _note_kind(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         shape = LayerShape(len(keys), keys.shape[-1], values.shape[-1])

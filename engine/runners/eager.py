@@ -37,7 +37,7 @@ class EagerRunner:
         tokens, positions, slots, logit_rows = (
             upload(array, device) for array in (step.tokens, step.positions, step.slots, step.logit_rows)
         )
-        inputs = Inputs(with_picks(tokens, picks), positions, slots)
+        inputs = Inputs(with_picks(tokens, picks), positions, slots, step.segments)
         logits = self.model.forward(inputs, logit_rows, self.pool, self.backend(step))
         self.steps += 1
         return logits

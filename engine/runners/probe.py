@@ -1,7 +1,7 @@
 """A small check at start-up that two ways of running a model give the same logits."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from prefixflow.engine.precision import float32_linear
 from prefixflow.engine.runners.eager import Runner
 from prefixflow.engine.slots import Extent
+from prefixflow.engine.states import Segment, State
 from prefixflow.engine.step import Indices, StepBuilder
 from prefixflow.engine.tree import Node
 
@@ -49,8 +50,8 @@ class Probe:
         for row, suffix in enumerate(prompts[:, self.prefix :].tolist()):
             second.add(Node(prefix, self.prefix, size, [Extent(self.prefix + row * size, size)]), self.prefix, suffix)
         second.logit_rows += range(self.rows * size)
-        runner(first.build())
-        return runner(second.build()).to(torch.float32, copy=True)
+        runner(replace(first.build(), segments=[Segment(self.prefix, None, state := State())]))
+        return runner(replace(second.build(), segments=[Segment(size, state)] * self.rows)).to(torch.float32, copy=True)
 
     def error(self, runner: Runner, expected: Tensor) -> float:
         """The distance of the runner's logits from `expected`, as a share of their spread."""

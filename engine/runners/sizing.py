@@ -1,6 +1,7 @@
 """How large the KV pool may be."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from prefixflow.engine.decoding.settings import Sampling
 from prefixflow.engine.memory import free_bytes
 from prefixflow.engine.runners.eager import Runner
 from prefixflow.engine.slots import Extent
+from prefixflow.engine.states import Segment
 from prefixflow.engine.step import Step, StepBuilder
 from prefixflow.engine.tree import Node
 
@@ -38,15 +40,16 @@ def host_kv_bytes() -> int:
 
 def largest_step(tokens: int, reads: int) -> Step:
     """Short rows below a few shared levels, so that attention has as many partial results as it usually does."""
-    builder, parent = StepBuilder(), None
+    builder, parent, segments = StepBuilder(), None, []
     for start in range(0, _LEVELS * _NODE_TOKENS, _NODE_TOKENS):
         parent = Node(parent, start, _NODE_TOKENS, [Extent(start, _NODE_TOKENS)])
     depth = _LEVELS * _NODE_TOKENS
     for first in range(0, tokens, _NODE_TOKENS):
         count = min(_NODE_TOKENS, tokens - first)
         builder.add(Node(parent, depth, count, [Extent(depth + first, count)]), depth, [0] * count)
+        segments.append(Segment(count))
     builder.logit_rows += range(min(reads, tokens))
-    return builder.build()
+    return replace(builder.build(), segments=segments)
 
 
 def _working_bytes(device: torch.device, runner: Runner, tokens: int, reads: int) -> int:

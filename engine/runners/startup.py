@@ -53,6 +53,8 @@ class Setup:
     max_tokens: int
     eager: EagerRunner
     graphs: "GraphRunner | None"
+    most_states: int | None
+    """None unless the model has recurrent layers."""
 
 
 class Startup:
@@ -85,7 +87,10 @@ class Startup:
 
         if kv_memory is None:
             kv_memory, max_tokens = self._measure(partial(self._runner, model, backend), max_tokens, max_reads)
-        size = slot_bytes(_shapes(model), self._dtype)
+        size, most_states = slot_bytes(_shapes(model), self._dtype), None
+        if isinstance(model, StockModel) and model.mixers:
+            kv_memory //= 2  # The other half is for states, each of which exists twice while a step moves it on.
+            most_states = kv_memory // (2 * model.mixers.state_bytes)
         try:
             eager = self._runner(model, backend, kv_memory // size)
         except RuntimeError as error:
@@ -98,8 +103,8 @@ class Startup:
                 graphs = self._graphs(model, eager, kernels, max_tokens, check)
                 forward = "graphs" if self._device.type == "cuda" else forward
         eager.steps = 0
-        runner = graphs or eager
-        return Setup(runner, eager.pool, attention, forward, kv_memory // size, size, max_tokens, eager, graphs)
+        runner, capacity = graphs or eager, kv_memory // size
+        return Setup(runner, eager.pool, attention, forward, capacity, size, max_tokens, eager, graphs, most_states)
 
     def _host_backend(self) -> Backend:
         is_usable = self._device.type == "cpu" and self._dtype == torch.float32
@@ -131,6 +136,9 @@ class Startup:
         error = self._probe.error(self._runner(model, backend, 0), expected)
         if not (error <= TOLERANCE[self._dtype] or (math.isfinite(error) and self._agrees_in_float32(model))):
             raise ArithmeticError("its logits on a shared prefix differ from its own")
+        if isinstance(model, StockModel) and model.mixers:  # A single token takes another way through them.
+            probe = replace(self._probe, suffix=1)
+            probe.check(self._runner(model, backend, 0), probe.own_logits(self._source), "its own", error)
         self._rounding = error
         return model
 

@@ -19,7 +19,6 @@ from tests.tiny import build_model
 
 CANNOT_SHARE = {
     "mamba": {"state_size": 4},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
     "bloom": {},
 }
@@ -51,7 +50,7 @@ def test_a_model_that_cannot_share_is_still_right_and_claims_no_reuse(architectu
     assert sum(counts) == 24 + sum(done.decode_tokens for done in completions) == 30
 
 
-@pytest.mark.parametrize("architecture", ["mamba", "lfm2"])
+@pytest.mark.parametrize("architecture", ["mamba", "jamba"])
 def test_forced_tokens_and_broken_promises_get_the_logits_of_their_own_path(architecture):
     model = build_model(architecture, **CANNOT_SHARE[architecture])
     assert_feeds_match_transformers(Engine(model, kv_memory=2**20), model, seed=4)
