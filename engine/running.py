@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from prefixflow.engine.decoding.decoder import AS_PROMISED, Feed, Read, Reading
 from prefixflow.engine.errors import OutgrownError
 from prefixflow.engine.request import Completion, Generation, Request, SpanUse
-from prefixflow.engine.states import Trail
+from prefixflow.engine.states import State, Trail
 from prefixflow.engine.tree import Node
 
 FIRST_ROOM = 256
@@ -28,6 +28,10 @@ class Running:
     """For the last of those tokens."""
     searched: int
     """Slots after those tokens that a label search needs. One that only seeks the best asks for more as it goes."""
+    state: State | None
+    """That of recurrent layers, before the first waiting token."""
+    saves: Sequence[tuple[int, State]]
+    """The branch points in its own part of the prompt."""
 
     def __init__(self, request: Request, most_slots: int) -> None:
         self.request, self.generation = request, Generation(request)

@@ -56,10 +56,8 @@ class Searching:
 
     def segments(self, moves: Moves, slots: Indices) -> Iterator[Segment]:
         """For recurrent layers. A state for each open path would be too much, so each starts again from its row's."""
-        last_slots = slots[moves.counts.cumsum() - 1]
-        for seat, origin, count, last in np.stack(
-            [moves.paths.seats, moves.paths.origins, moves.counts, last_slots], 1
-        ).tolist():
+        columns = moves.paths.seats, moves.paths.origins, moves.counts, slots[moves.counts.cumsum() - 1]
+        for seat, origin, count, last in np.stack(columns, 1).tolist():
             row = self._rows[seat]
             before = row.trails.get(origin)
             row.trails[last] = trail = Trail(count + (before.length if before else 0))

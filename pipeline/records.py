@@ -72,6 +72,8 @@ class Request(Origin):
     """The length of the prefix whose KV its worker should store."""
     hold: int = 0
     """If above 0, other tasks wait for its answer and share its prompt: see the engine's `Request.hold`."""
+    branch_points: list[int] | None = None
+    """For a model that uses them: the lengths at which its follow-ups and the round's later requests part from it."""
 
     @property
     def fence(self) -> Fence | None:
@@ -222,6 +224,7 @@ _ARROW_TYPES: dict[Any, pa.DataType] = {
     bytes | None: pa.large_binary(),
     Scores | None: pa.map_(pa.string(), pa.float64()),
     Logprobs | None: pa.list_(pa.map_(pa.binary(), pa.float64())),
+    list[int] | None: pa.list_(pa.int64()),
     list[int]: pa.list_(pa.int64()),
 }
 

@@ -35,7 +35,7 @@ class StockModel:
         known = _LAYER_KINDS | (STATE_LAYERS | _PLAIN_LAYERS if self.mixers else set())
         if other := sorted(set(getattr(config, "layer_types", None) or ()) - known):
             raise CannotShareError(f"it has {other[0]} layers")
-        if not model.is_backend_compatible():
+        if not (model.is_backend_compatible() or self.mixers):  # Most hybrids can take it, though they do not say so.
             raise CannotShareError("its attention cannot be replaced")
         self._model = model
         self.kinds: list[LayerKind] = []

@@ -49,7 +49,7 @@ class Sample:
         self.origins: list[tuple[str, Row]] = []
         self.rows = size = held = 0
         most, characters = (_REQUESTS, _CHARACTERS) if requests is None else (requests, math.inf)
-        for origin, _, row, given, _ in builder.drafts():
+        for origin, _, row, given, *_ in builder.drafts():
             prompt = given.likely if isinstance(given, Waiting) else given
             if len(self.prompts) == most or size >= characters or row.index >= _REQUESTS:
                 break

@@ -21,6 +21,8 @@ class Model:
     """Among so many the shards are divided."""
     reads_messages: bool = False
     """Its requests need their `conversation`."""
+    uses_branch_points: bool = False
+    """It can share a prefix only where it is told beforehand that prompts part."""
     holds_kv: bool = False
     """It can keep a prompt's KV for the requests that wait for its answer."""
     kv_bytes_per_token: int | None = None

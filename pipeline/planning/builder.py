@@ -47,7 +47,7 @@ def request_builders(
             check_can_think(model.chat)
         window = Window(model.chat, _window_size(job, names, model.window), partial(_claims, input, own))
         windows |= dict.fromkeys(names, window)
-        encoder = Encoder(window, own, seeds, fences=privacy.is_needed, messages=model.reads_messages)
+        encoder = Encoder(window, own, seeds, model, fences=privacy.is_needed)
         builders.append(RequestBuilder(model, input, Drafter(tasks, privacy, windows, window, model.holds_kv), encoder))
     return builders
 

@@ -26,6 +26,8 @@ class Draft(NamedTuple):
     row: Row
     prompt: Prompt | RowError | Waiting
     hold: int = 0
+    followed_by: Sequence[str] = ()
+    """With a `hold`: about what the row's waiting tasks will ask."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,18 @@ class Drafter:
         for row, rounds in _with_history(rows, history):
             moves: Iterable[Move] = self.state(row, rounds).moves()
             moves, hold = estimator.of(list(moves)) if estimator else (moves, 0)
+            hold = hold if self.holds_kv else 0
+            waiting = (move.prompts[0] for move in moves) if hold else ()
+            followed_by = [each.likely.text for each in waiting if isinstance(each, Waiting) and each.likely]
             for move in moves:
-                yield from self.drafts_of(move, order, hold if self.holds_kv else 0)
+                yield from self.drafts_of(move, order, hold, followed_by)
 
     def state(self, row: Row, rounds: Sequence[Sequence[Answer]]) -> RowState:
         return RowState(self.tasks, self.windows, self.window, row, rounds)
 
-    def drafts_of(self, move: Move, order: Iterator[int], hold: int) -> Iterator[Draft]:
+    def drafts_of(
+        self, move: Move, order: Iterator[int], hold: int, followed_by: Sequence[str] = ()
+    ) -> Iterator[Draft]:
         task, row, prompts = move
         try:
             tenant = None if isinstance(prompts[0], RowError) else self.privacy.tenant(row)
@@ -68,7 +75,8 @@ class Drafter:
                 origin.item, origin.choice = task.item if prompt.item is None else prompt.item, prompt.choice
                 origin.is_sensitive |= self.privacy.matches(prompt.quoted)
                 origin.chunk_start, origin.chunk_end = prompt.span or (None, None)
-            yield Draft(origin, task, row, prompt, hold if is_needed and origin.stage == "answer" else 0)
+            is_held = is_needed and origin.stage == "answer"
+            yield Draft(origin, task, row, prompt, hold, followed_by) if is_held else Draft(origin, task, row, prompt)
 
 
 def _with_history(rows: Iterable[Row], history: Sequence[Iterable[Answer]]) -> Iterator[tuple[Row, list[list[Answer]]]]:

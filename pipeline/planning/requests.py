@@ -12,6 +12,7 @@ from prefixflow.pipeline.answers.decoding import Decoding, Limits
 from prefixflow.pipeline.answers.labels import LabelFitter
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.job.sampling import hashed_seed
+from prefixflow.pipeline.models.model import Model
 from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.row_state import Waiting
 from prefixflow.pipeline.prompts.encoding import encode_shared
@@ -38,11 +39,11 @@ _LOWER_THE_LIMIT = "Lower max_tokens, or pass --max-tokens."
 
 class Encoder:
     def __init__(
-        self, window: Window, tasks: Sequence[RowTask], seeds: RowSeeds, *, fences: bool, messages: bool
+        self, window: Window, tasks: Sequence[RowTask], seeds: RowSeeds, model: Model, *, fences: bool
     ) -> None:
-        """`fences` counts each prompt's fixed tokens, and `messages` keeps its conversation."""
+        """`fences` counts each prompt's fixed tokens."""
         self._window, self._tasks, self._seeds = window, tasks, seeds
-        self._fences, self._messages = fences, messages
+        self._model, self._fences = model, fences
         self._chat, self._labels = window.chat, LabelFitter(window.chat.tokenizer)
 
     def batches(self, drafts: Iterable[Draft]) -> Iterator[list[Request | Answer]]:
@@ -95,7 +96,7 @@ class Encoder:
     def _records(self, drafts: list[Draft], seeds: "_Seeds") -> Iterator[Request | Answer]:
         encoded = iter(self.tokens([draft.prompt.text for draft in drafts if isinstance(draft.prompt, Prompt)]))
         for draft in drafts:
-            origin, _, row, prompt, _ = draft
+            origin, row, prompt = draft.origin, draft.row, draft.prompt
             try:
                 if isinstance(prompt, RowError):
                     raise prompt
@@ -116,6 +117,7 @@ class Encoder:
         elif (prompt.is_raw or self._chat.raw) and decoding.json_schema is None:
             decoding = decoding.continuing
         max_tokens, typical_tokens = limits or _limits(decoding, len(tokens), self._window.size)
+        followed_by = draft.followed_by if self._model.uses_branch_points else ()
         return Request(
             **draft.origin.origin(),
             decoding=decoding.stored,
@@ -123,9 +125,14 @@ class Encoder:
             typical_tokens=typical_tokens,
             seed=seeds.of(draft.task, draft.row, prompt),
             prompt=tree_order(tokens),
-            conversation=to_json({"messages": prompt.messages, "tools": prompt.tools}) if self._messages else None,
+            conversation=to_json({"messages": prompt.messages, "tools": prompt.tools})
+            if self._model.reads_messages
+            else None,
             fixed_tokens=common_length(tokens, self.openings[draft.task]) if self._fences else 0,
             hold=draft.hold,
+            branch_points=[common_length(tokens, each) for each in self.tokens(list(followed_by))]
+            if followed_by
+            else None,
         )
 
 

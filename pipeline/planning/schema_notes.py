@@ -21,7 +21,7 @@ class SchemaNotes:
         self._slips: dict[str, None] = {}
 
     def add(self, draft: Draft) -> None:
-        origin, task, row, prompt, _ = draft
+        origin, task, row, prompt, *_ = draft
         if isinstance(prompt, RowError) or (origin.is_sensitive and isinstance(task, StandaloneTask)):
             return
         with suppress(RowError):

@@ -1,8 +1,11 @@
 """Cuts requests in tree order into shards."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple, Self
 
+from prefixflow.engine.tree import branch_points
+from prefixflow.pipeline.planning.front_coding import with_shared
 from prefixflow.pipeline.records import Request
 
 SHARD_SECONDS = 60
@@ -23,11 +26,22 @@ class Shard(NamedTuple):
     answer_tokens: int
     opening: int
     """What its first request shares with the shard before. Any other worker computes that again."""
+    forks: Sequence[int] = ()
+    """Each lesser length that one of its later requests shares, in order."""
 
     @classmethod
     def of(cls, requests: list[Ordered]) -> Self:
         own = sum(request.length - shared for request, shared in requests)
-        return cls(len(requests), own, sum(request.estimated_tokens for request, _ in requests), requests[0][1])
+        opening, *forks = dict.fromkeys(accumulate((shared for _, shared in requests), min))
+        return cls(len(requests), own, sum(request.estimated_tokens for request, _ in requests), opening, forks)
+
+
+def add_branch_points(requests: Sequence[Request], later: Sequence[Shard]) -> None:
+    """To a shard's requests, from each other and from the shards that follow."""
+    ahead = dict.fromkeys(accumulate((length for shard in later for length in (shard.opening, *shard.forks)), min))
+    found = branch_points([shared for _, shared in with_shared(requests)], list(ahead))
+    for request, points in zip(requests, found, strict=True):
+        request.branch_points = sorted({*points, *(request.branch_points or ())})
 
 
 def most_requests(requests: int, workers: int) -> int:

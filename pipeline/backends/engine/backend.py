@@ -31,7 +31,7 @@ class EngineBackend:
     @contextmanager
     def start(self, attempt: str, prefixes: PrefixSettings | None) -> Iterator[Pool]:
         with self._executor(replace(self.checkpoint.settings, attempt=attempt, cache=prefixes)) as executor:
-            yield Pool(executor)
+            yield Pool(executor, self.model.uses_branch_points)
 
     def answer_alone(self, requests: list[Request]) -> list[Answer]:
         """The engine lives for this call alone, so that the run's own finds the memory free."""

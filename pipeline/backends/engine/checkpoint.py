@@ -55,7 +55,7 @@ class Checkpoint:
         from transformers.utils.hub import cached_file
 
         from prefixflow.engine.models.adapter import Adapter
-        from prefixflow.engine.models.config import context_window, kv_elements_per_token
+        from prefixflow.engine.models.config import context_window, is_recurrent, kv_elements_per_token
         from prefixflow.engine.models.loading import check_attention, choose_device, choose_dtype, load_config
         from prefixflow.engine.models.options import ModelOptions
 
@@ -101,6 +101,7 @@ class Checkpoint:
             window=context_window(config),
             tokens_per_second=flops / flops_per_token,
             workers=options.workers,
+            uses_branch_points=is_recurrent(config),
             holds_kv=options.cache != "off",
             kv_bytes_per_token=kv_elements_per_token(config) * precision.itemsize,
             device=str(place),

@@ -14,6 +14,7 @@ from prefixflow.pipeline.backends.engine.assignment import Assignment
 from prefixflow.pipeline.backends.engine.executor import Death, Executor
 from prefixflow.pipeline.backends.engine.worker import LOOKAHEAD, Call, Report
 from prefixflow.pipeline.errors import JobError, RunError, TransientError
+from prefixflow.pipeline.planning.shards import add_branch_points
 from prefixflow.pipeline.records import Answer, Request, WorkerStats
 
 logger = logging.getLogger(__name__)
@@ -64,12 +65,12 @@ class _WorkerState:
 class Pool:
     """The workers of a run, which outlive its rounds."""
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, uses_branch_points: bool = False) -> None:
         """Starts them, and does not wait."""
         self.executor, self.states = executor, [_WorkerState() for _ in range(executor.size)]
         self.stats: list[WorkerStats] = []
         """Those that are yet to be reported."""
-        self._has_loaded = False
+        self.uses_branch_points, self._has_loaded = uses_branch_points, False
         for worker in range(executor.size):
             executor.start(worker)
 
@@ -160,7 +161,9 @@ class Dispatcher:
         while not state.suspects and self._wants_more(state, left := state.waiting + sum(state.calls) + len(requests)):
             if (shard := self._assignment.take(worker, is_idle=not left)) is None:
                 break
-            requests += state.given(self._work.take(shard))
+            requests += (taken := state.given(self._work.take(shard)))
+            if self._pool.uses_branch_points:
+                add_branch_points(taken, self._work.shards[shard + 1 :])
         call = Call(requests, state.follow_ups, state.released)
         if not (state.unanswered and (any(call) or len(state.calls) < self._executor.depth)):
             return False

@@ -129,7 +129,9 @@ class Worker:
         decoder = self._decoders.decoder(request.decoding, request.max_tokens, request.seed)
         tokens = request.tokens()
         keep = self._prefixes.storable(tokens[: request.keep]) if request.keep and self._prefixes else 0
-        return EngineRequest(request.order, tokens, decoder, request.fence, keep, request.hold)
+        return EngineRequest(
+            request.order, tokens, decoder, request.fence, keep, request.hold, request.branch_points or ()
+        )
 
     def _step(self) -> list[Completion]:
         engine, stats, started = self._engine, self._stats, time.perf_counter()

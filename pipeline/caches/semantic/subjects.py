@@ -44,7 +44,7 @@ class Subjects:
     def among(self, requests: Iterable[Request], drafts: Mapping[int, Draft]) -> Iterator[Subject]:
         """Those that ask, without sampling, for the final answer to a whole row that may be stored."""
         for request in requests:
-            _, _, row, prompt, _ = drafts[request.order]
+            row, prompt = drafts[request.order].row, drafts[request.order].prompt
             decoding, own = load_decoding(request.decoding), self._columns[member := (request.task, request.item)]
             is_whole = isinstance(prompt, Prompt) and not prompt.fitted_by and request.stage == "answer"
             if is_whole and own and not decoding.temperature and not request.is_sensitive:

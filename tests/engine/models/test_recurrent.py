@@ -48,6 +48,7 @@ def test_random_trees_in_a_tight_pool_compute_each_token_once(family):
 def test_forced_tokens_and_labels_fork_from_their_rows_state(family):
     model, rng, end = model_of(family), random.Random(1), 0
     engine = Engine(model, kv_memory=2**22, step_tokens=16)
+    assert engine.attention != "transformers"
     assert_feeds_match_transformers(engine, model, seed=4, tolerance=3e-4)
     labels, prompts = random_labels(rng, range(1, 5)), random_prompts(rng, 3, vocabulary=96, longest_run=6)
     kinds = [kind(LabelTrie(labels, [end])) for kind in (LabelScores, LabelSearch)]
