@@ -41,7 +41,8 @@ def add_branch_points(requests: Sequence[Request], later: Sequence[Shard]) -> No
     ahead = dict.fromkeys(accumulate((length for shard in later for length in (shard.opening, *shard.forks)), min))
     found = branch_points([shared for _, shared in with_shared(requests)], list(ahead))
     for request, points in zip(requests, found, strict=True):
-        request.branch_points = sorted({*points, *(request.branch_points or ())})
+        repeat = [request.length - 1] * (request.length in points)  # An equal prompt runs its last token again.
+        request.branch_points = sorted({*points, *repeat, *(request.branch_points or ())})
 
 
 def most_requests(requests: int, workers: int) -> int:
