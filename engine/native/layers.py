@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,17 @@ def floats(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
+class Affine(NamedTuple):
+    """A linear layer that is no module, such as one of a stack of experts."""
+
+    weight: Tensor
+    """[outputs, inputs]"""
+    bias: Tensor | None
+
+    def halves(self) -> list["Affine"]:
+        return list(map(Affine, self.weight.chunk(2), (None, None) if self.bias is None else self.bias.chunk(2)))
+
+
 class PackedLinear(ctypes.Structure):
     """Linear layers with one input, as one product.
 
@@ -37,11 +48,11 @@ class PackedLinear(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("inputs", "panel_count", "is_halved", "ending")),
     )
 
-    def __init__(self, layers: Sequence[nn.Linear], ending: Ending = Ending.STORE) -> None:
-        native, threads, inputs = kernels(), torch.get_num_threads(), layers[0].in_features
+    def __init__(self, layers: Sequence[nn.Linear | Affine], ending: Ending = Ending.STORE) -> None:
+        native, threads, inputs = kernels(), torch.get_num_threads(), layers[0].weight.shape[1]
         weights = [_numbers(layer.weight) for layer in layers]
         order = _order([len(weight) for weight in weights], ending)
-        biases = [np.zeros(each.out_features) if each.bias is None else _numbers(each.bias) for each in layers]
+        biases = [np.zeros(len(each.weight)) if each.bias is None else _numbers(each.bias) for each in layers]
         is_halved = all(native.can_halve(weight.ctypes.data, weight.size, threads) for weight in weights)
         self._bias = np.concatenate(biases, dtype=np.float32)[order]
         self._panels = floats(len(order) * inputs // (2 if is_halved else 1))

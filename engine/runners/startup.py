@@ -21,6 +21,7 @@ from prefixflow.engine.memory import is_out_of_memory
 from prefixflow.engine.models.fused import FusedModel, can_fuse
 from prefixflow.engine.models.model import Model
 from prefixflow.engine.models.native import NativeModel
+from prefixflow.engine.models.packed import packed_twin
 from prefixflow.engine.models.projection import can_copy
 from prefixflow.engine.models.stock import StockModel
 from prefixflow.engine.ops import TorchOps
@@ -124,7 +125,11 @@ class Startup:
                 is_native = backend is NativeAttention and can_copy(self._source)
                 return self._checked(NativeModel if is_native else FusedModel, backend)
         with self._or_else(f"{name} cannot share prefixes", "Requests run one at a time through transformers"):
-            return self._checked(StockModel, backend)
+            stock = self._checked(StockModel, backend)
+            if fuse and backend is NativeAttention and can_copy(self._source):
+                with self._or_else(f"The packed products cannot run {name}", "Using PyTorch's", is_asked_for=False):
+                    return self._checked(lambda source: StockModel(packed_twin(source)), backend)
+            return stock
         return None
 
     def _checked(self, build: Callable[[PreTrainedModel], Model], backend: Backend) -> Model:
