@@ -16,7 +16,10 @@ class EarlierAnswers:
     """Under one fingerprint, a request for the same part of the same row is the same request."""
 
     def __init__(self, files: Sequence[Path], *, with_errors: bool) -> None:
-        """Without its errors, a round that is planned again runs only its failed or lost requests."""
+        """Without its errors, a round that is planned again runs only its failed or lost requests.
+
+        A first try that broke its schema is kept, since its retry quotes it and decides whether the row fails.
+        """
         self._files, self._with_errors = files, with_errors
         self._answers = in_input_order(files) if files else iter(())
         self._read: dict[tuple[object, ...], deque[Answer]] = {}
@@ -30,7 +33,7 @@ class EarlierAnswers:
         found = []
         for request in requests:
             answer = answers.popleft() if (answers := self._read.get(_identity(request))) else None
-            if answer and not answer.is_waiting and (self._with_errors or not answer.error_code):
+            if answer and not answer.is_waiting and (self._with_errors or answer.is_retried or not answer.error_code):
                 self._unused_tokens -= answer.computed_tokens + answer.decode_tokens
                 found.append(replace(answer, order=request.order, is_follow_up=False))
         self._read = {key: answers for key, answers in self._read.items() if answers and answers[0].row >= request.row}

@@ -5,6 +5,7 @@ import pytest
 
 from prefixflow.pipeline import report_runs
 from prefixflow.pipeline.backends.engine.worker import Worker
+from prefixflow.pipeline.store.rounds import Round
 
 SCHEMA = {"enum": [1, 2], "not": {"const": 1}}
 REASON = "The answer breaks the schema at $: 1 should not be valid under"
@@ -87,3 +88,41 @@ def test_without_room_for_a_retry_the_row_keeps_its_reason(make_job, run, heard)
     results = run(make_job([{"prompt": "hard", "schema": json.dumps(SCHEMA)}], max_context=40)).results
     assert results["error_code"][0] == "invalid_answer"
     assert "should not be valid" in results["error"][0] and "no room" in results["error"][0]
+
+
+def rows_of(*texts):
+    return [{"prompt": text, "schema": json.dumps(SCHEMA)} for text in texts]
+
+
+def test_retrying_failed_rows_runs_only_the_second_tries_that_failed(make_job, run, heard):
+    first = run(job := make_job(rows_of("easy", "hard", "stubborn", "hard")))
+    before = first.ledger.select("row", "stage", "text", "prompt_tokens")
+    heard.clear()
+    again = run(job, first.folder, retry_failed=True)
+    assert [("stubborn" in prompt, REASON in prompt) for prompt in heard] == [(True, True)]
+    assert again.ledger[before.columns].equals(before)
+
+
+@pytest.mark.parametrize("stopped_in", [0, 1])
+def test_a_run_that_stops_in_either_round_asks_nothing_twice(make_job, run, heard, tmp_path, monkeypatch, stopped_in):
+    job, store = make_job(rows_of("easy", "hard", "stubborn", "harder", "hard")), Round.store
+
+    def store_and_stop(round_, *arguments):
+        store(round_, *arguments)
+        if round_.index == stopped_in:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Round, "store", store_and_stop)
+        run(job, tmp_path / "out", cache="all")
+    assert run(job, tmp_path / "out", cache="all").results["output"].to_list() == ["2", "2", None, "2", "2"]
+    assert len(heard) == len(set(heard)) == 7
+
+
+def test_the_cache_serves_a_valid_second_try_and_never_a_wrong_answer(make_job, run, heard):
+    first = run(job := make_job(rows_of("easy", "hard", "stubborn")), cache="all")
+    heard.clear()
+    assert run(job, cache="all").results["output"].equals(first.results["output"])
+    assert sorted(("hard" in prompt, REASON in prompt) for prompt in heard) == [
+        *((False, False), (False, True), (True, False))
+    ]
