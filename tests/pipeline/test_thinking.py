@@ -5,6 +5,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 import torch
+from anthropic.types.messages import MessageBatchIndividualResponse
 
 from prefixflow.pipeline import Job, JobError, plan_job, report_runs
 from prefixflow.pipeline.answers.decoding import Decoding
@@ -169,3 +170,27 @@ def test_the_recipe_in_the_docs(thinker, run, tmp_path):
     assert set(result.results["decision"]) <= {"covered", "not covered"}
     assert result.ledger["reasoning"].is_not_null().to_list() == [True, False] * 2
     assert result.ledger.group_by("row").agg(pl.max("cached_tokens"))["cached_tokens"].min() > 10
+
+
+def test_a_batch_line_thinks_only_if_it_asks_to(thinker, run, job_with, tmp_path):
+    def replies(name, key, *bodies):
+        asked = {"messages": [{"role": "user", "content": TEXTS[0]}], "max_tokens": 4}
+        lines = [json.dumps({"custom_id": str(n), key: asked | body}) for n, body in enumerate(bodies)]
+        (tmp_path / name).write_text("\n".join(lines))
+        result = run(tmp_path / name, model=thinker)
+        assert set(result.results["status"]) == {"ok"}
+        return [json.loads(line) for line in (result.folder / "output.jsonl").read_text().splitlines()]
+
+    tasks = {name: {"prompt": "{{ text }}", "thinking": how} for name, how in {"a": True, "b": False, "c": 3}.items()}
+    ledger = run(job_with(TEXTS[:1], tasks=tasks, max_tokens=4)).ledger
+    unbounded, plain, bounded = ledger.select("reasoning", "text").rows()
+    assert unbounded[0] and bounded[0] and plain[0] is None
+
+    switches = [{"chat_template_kwargs": {"enable_thinking": is_on}} for is_on in (True, False)]
+    chats = [line["response"]["body"]["choices"][0]["message"] for line in replies("a.jsonl", "body", *switches, {})]
+    assert [(each.get("reasoning"), each["content"]) for each in chats] == [unbounded, plain, plain]
+
+    budget = {"thinking": {"type": "enabled", "budget_tokens": 3}, "max_tokens": 7}
+    lines = replies("b.jsonl", "params", {"thinking": {"type": "adaptive"}}, budget, {"thinking": {"type": "disabled"}})
+    blocks = [MessageBatchIndividualResponse.model_validate(line).result.message.content for line in lines]
+    assert [tuple(getattr(block, block.type) for block in each) for each in blocks] == [unbounded, bounded, plain[1:]]
