@@ -22,6 +22,10 @@ jobs:
             pyproject.toml
             constraints.txt
       - run: .ci/run
+      - name: Beside mistral-common, which changes the tokenizer that transformers picks
+        run: |
+          .venv/bin/pip install --constraint constraints.txt mistral-common
+          .venv/bin/pytest tests/pipeline/backends/engine/test_checkpoint.py -k mistral_common
 
   other-systems:
     strategy:

@@ -16,7 +16,7 @@ from prefixflow.pipeline.run.checked_job import check_job, models_of
 from tests.adapters import save_adapter, unmerged
 from tests.engine.oracle import generated
 from tests.pipeline.oracle import chat_ids
-from tests.tiny import SENTENCES, build_tokenizer
+from tests.tiny import SENTENCES, build_tokenizer, save_model
 
 ROWS = [{"prompt": sentence} for sentence in SENTENCES[2:5]]
 REMOTE_CODE = """
@@ -157,3 +157,16 @@ def test_remote_code_runs_only_when_trusted(tiny_model, make_job, run, tmp_path,
     checkpoint = check_job(job, Options.of()).backends()["output"].checkpoint
     assert type(checkpoint.tokenizer).__name__ == "OwnTokenizer"
     assert checkpoint.model.version != result.summary["revision"]
+
+
+def test_mistral_common_does_not_replace_a_tokenizer(tokenizer, make_job, run, tmp_path):
+    """Mistral's folders have both kinds of tokenizer, and transformers prefers this one if it can read it."""
+    tekken = Path(pytest.importorskip("mistral_common").__file__).parent / "data" / "tekken_240911.json"
+    folder = save_model(tmp_path / "model", model_type="mistral")
+    shutil.copy(tekken, folder / "tekken.json")
+    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    results = run(make_job(ROWS, model=folder)).results
+    assert results.select("status", "prompt_tokens").rows() == [
+        ("ok", len(chat_ids(tokenizer, row["prompt"]))) for row in ROWS
+    ]
