@@ -63,8 +63,9 @@ class LabelFitter:
     tokens, and each label starts with its own spelling of them.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, ending: str = "") -> None:
+        """`ending` is what the model writes between a label and its end token."""
+        self._tokenizer, self._ending = tokenizer, ending
         self._behind_tail = lru_cache(maxsize=1024)(self._behind)
 
     def fit(self, text: str, prompt: Tokens, decoding: Decoding) -> tuple[Tokens, Decoding]:
@@ -80,6 +81,6 @@ class LabelFitter:
     def _behind(self, text: str, stored: str) -> tuple[list[int], int, Decoding]:
         decoding = load_decoding(stored)
         labels = self._tokenizer.escape(list(decoding.labels or ()))
-        alone, *joined = self._tokenizer.encode_many([text, *(text + label for label in labels)])
+        alone, *joined = self._tokenizer.encode_many([text, *(text + label + self._ending for label in labels)])
         kept = min(ilen(longest_common_prefix([alone, tokens[:-1]])) for tokens in joined)
         return alone, len(alone) - kept, decoding.with_label_tokens([tuple(tokens[kept:]) for tokens in joined])

@@ -18,13 +18,14 @@ def check_can_think(chat: ChatFormat) -> None:
     if chat.thought_marks is None:
         raise JobError(
             "'thinking' needs a reasoning model, but this one has no chat template that marks a thought "
-            f"({KNOWN_MARKS}). Leave the key out, or choose another model."
+            f"(such as {KNOWN_MARKS}). Leave the key out, or choose another model."
         )
 
 
 class ThoughtFitter:
     def __init__(self, chat: ChatFormat, window: int) -> None:
         self._tokenizer, self._marks, self._window = chat.tokenizer, chat.thought_marks or ThoughtMarks(), window
+        self._ending = chat.answer_ending
         self._closed = lru_cache(maxsize=1024)(self._with_closings)
         self._budgeted = lru_cache(maxsize=1024)(_with_budget)
 
@@ -61,14 +62,14 @@ class ThoughtFitter:
         if decoding.labels:
             gap, tokens = self._labels_behind_gap(decoding.labels)
             decoding = decoding.with_label_tokens(tokens)
-        rests = [f"\n{mark}", *(mark[written:] for written in range(len(mark)))]
+        rests = [self._marks.lead + mark, *(mark[written:] for written in range(len(mark)))]
         closings = tuple(self._continuing(rest + gap) for rest in rests)
         return decoding.changed(thinking=False, thought=Thought(budget=0, mark=mark, closings=closings))
 
     def _labels_behind_gap(self, labels: tuple[str, ...]) -> tuple[str, list[tuple[int, ...]]]:
         """The part of the gap that merges with no label, and each label's tokens behind that part."""
         mark, gap = self._marks.closing, self._marks.gap
-        escaped = self._tokenizer.escape(list(labels))
+        escaped = [label + self._ending for label in self._tokenizer.escape(list(labels))]
         joined = [self._continuing(mark + gap + label) for label in escaped]
         for kept in reversed(range(len(gap) + 1)):
             before = self._continuing(mark + gap[:kept])

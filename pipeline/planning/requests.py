@@ -44,7 +44,7 @@ class Encoder:
         """`fences` counts each prompt's fixed tokens."""
         self._window, self._tasks, self._seeds = window, tasks, seeds
         self._model, self._fences = model, fences
-        self._chat, self._labels = window.chat, LabelFitter(window.chat.tokenizer)
+        self._chat, self._labels = window.chat, LabelFitter(window.chat.tokenizer, window.chat.answer_ending)
 
     def batches(self, drafts: Iterable[Draft]) -> Iterator[list[Request | Answer]]:
         """Each draft as a request that is ready to run, or as the answer that refuses it or puts it off.

@@ -192,7 +192,7 @@ def _one_turn(messages: Sequence[Message]) -> list[Message]:
     return [_user(paragraphs(*transcript(messages[:end]))), *messages[end:]] if len(messages) > 1 else list(messages)
 
 
-def _text_in_parts(messages: Sequence[Message]) -> list[Message]:
+def text_in_parts(messages: Sequence[Message]) -> list[Message]:
     """Some templates of models that also see images take nothing else."""
     return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
@@ -203,6 +203,6 @@ def _user(text: str) -> Message:
 
 _STEPS: list[Any] = [
     *(_nine_digit_ids, _joined, _user_first, partial(_system_as_user, kept=1), _one_call_a_turn, with_tools_as_text),
-    *(_system_as_user, _calls_as_text, _results_as_user, _one_turn, _text_in_parts),
+    *(_system_as_user, _calls_as_text, _results_as_user, _one_turn, text_in_parts),
 ]
 """In the order in which they apply, which is also from the least change to the most."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 from prefixflow.pipeline.errors import JobError, RowError
 from prefixflow.pipeline.job.thinking import TEMPLATE_SWITCHES
 from prefixflow.pipeline.prompts.adapting import Adaptation, transcript, without_tool_syntax
+from prefixflow.pipeline.prompts.end_tokens import answer_ending
 from prefixflow.pipeline.prompts.frames import Frames
 from prefixflow.pipeline.prompts.layout import paragraphs
 from prefixflow.pipeline.prompts.messages import Message, Tool, is_prefilled
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 _QUESTION = {"role": "user", "content": "?"}
+_EFFORTS = ("none", "high")
+"""Without thinking, and with it."""
 _CUT = f"0{secrets.token_hex(8)}0"
 """Stands behind a turn that the model is to continue. What the template writes from there on is left out."""
 
@@ -34,6 +37,8 @@ class ChatFormat(Protocol):
     uses_date: bool
     thought_marks: ThoughtMarks | None
     """None unless the model can think."""
+    answer_ending: str
+    """What the model writes between an answer and its end token."""
 
     @property
     def tokenizer(self) -> Tokenizer: ...
@@ -65,6 +70,7 @@ class ModelChat:
         templates = f"{source.chat_template} {options.get('chat_template')}"
         self.uses_date = self.has_template and today is None and "strftime_now" in templates
         self._own_switches = [options[name] for name in TEMPLATE_SWITCHES if name in options]
+        self._has_efforts = False
         self._adaptation = Adaptation(self._probe)
         if self.has_template and not self._adaptation.can_show([_QUESTION]):
             self._refuse_template()
@@ -79,15 +85,18 @@ class ModelChat:
         self.tokenizer = ModelTokenizer(source.backend_tokenizer, controls)
         self._frames = {thinks: Frames(partial(self._trace, thinks), self.tokenizer.escape) for thinks in (False, True)}
         template = str(options.get("chat_template", source.chat_template))
-        marks = find_marks(template, [token.content for token in added], self._probe(question))
+        self._has_efforts = self._switches_by_effort(question)
+        marks = find_marks(template, [token.content for token in added], self._write)
         self.thought_marks = marks if self.has_template else None
+        self.answer_ending = answer_ending(source, options) if self.has_template else ""
 
     def on(self, date: datetime.date) -> "ModelChat":
         return self if date == self.date else ModelChat(self._source, self._options, self.raw, self._today, date)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinks: bool = False) -> str:
         if prefilled := is_prefilled(messages):
-            messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
+            begun = messages[-1]["content"]
+            messages = [*messages[:-1], {**messages[-1], "content": begun + _CUT}]
         try:
             text = self._frames[thinks].render(messages, tools) if self.has_template else None
             text = self._render(messages, tools, thinks) if text is None else text
@@ -97,11 +106,25 @@ class ModelChat:
             raise RowError("invalid_text", "the prompt is not valid text: it has a lone surrogate") from None
         except Exception as error:  # A template is a small program, and can fail like any other.
             raise RowError("chat_template_error", f"the model's chat template refuses the prompt: {error}") from None
-        if prefilled:
-            return text.partition(_CUT)[0]
-        if self.thought_marks is None or any(self._own_switches):
+        text = text.partition(_CUT)[0] if prefilled else text
+        if (marks := self.thought_marks) is None or any(self._own_switches):
             return text
-        return self.thought_marks.opened(text) if thinks else self.thought_marks.closed(text)
+        if prefilled:
+            return text if thinks else marks.continued(text, self.tokenizer.escape(begun))
+        return marks.opened(text) if thinks else marks.closed(text)
+
+    def _switches_by_effort(self, question: Sequence[Message]) -> bool:
+        """Mistral's templates have no switch but an effort. They refuse one that they do not know; others print it."""
+        if self._probe(question) != self._probe(question, thinks=True):
+            return False
+        off, on, unknown = (self._probe(question, reasoning_effort=effort) for effort in (*_EFFORTS, "?"))
+        return bool(off and on and not unknown)
+
+    def _write(self, messages: Sequence[Message], thinks: bool, keys: dict[str, Any]) -> str:
+        if not (self.has_template and self._adaptation.can_show(messages)):
+            return ""
+        *earlier, last = self._adapted(messages, ())[0]
+        return self._probe([*earlier, {**last, **keys}], (), thinks)
 
     def _refuse_template(self) -> NoReturn:
         fault = "leaves a user's text out of the prompt"
@@ -136,18 +159,23 @@ class ModelChat:
 
     def _settings(self, messages: Sequence[Message], tools: Sequence[Tool], thinks: bool | None) -> dict[str, Any]:
         """None leaves thinking to the template."""
-        switches = {} if thinks is None or self._own_switches else dict.fromkeys(TEMPLATE_SWITCHES, thinks)
+        switches: dict[str, bool | str] = {}
+        if thinks is not None and not self._own_switches:
+            switches |= dict.fromkeys(TEMPLATE_SWITCHES, thinks)
+            switches |= {"reasoning_effort": _EFFORTS[thinks]} if self._has_efforts else {}
         template = self._source.get_chat_template(self._options.get("chat_template"), list(tools) or None)
         settings = {"add_generation_prompt": not is_prefilled(messages), **switches, **self._options}
         return settings | {"chat_template": _with_date(template, self._today or self.date)}
 
-    def _apply(self, messages: Sequence[Message], tools: Sequence[Tool], thinks: bool | None) -> str:
-        options = self._settings(messages, tools, thinks)
+    def _apply(self, messages: Sequence[Message], tools: Sequence[Tool], thinks: bool | None, **more: Any) -> str:
+        options = more | self._settings(messages, tools, thinks)
         return str(self._source.apply_chat_template(list(messages), list(tools) or None, tokenize=False, **options))
 
-    def _probe(self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinks: bool | None = False) -> str:
+    def _probe(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinks: bool | None = False, **more: Any
+    ) -> str:
         try:
-            return self._apply(messages, tools, thinks) if self.has_template else ""
+            return self._apply(messages, tools, thinks, **more) if self.has_template else ""
         except Exception:  # Refusing is one way of not supporting it.
             return ""
 

@@ -83,6 +83,7 @@ class ProviderChat:
     raw = uses_date = False
     has_template = True
     thought_marks: ThoughtMarks | None = ThoughtMarks()
+    answer_ending: str = ""
 
     def __init__(self, tokenizer: Tokenizer, date: datetime.date) -> None:
         self.tokenizer, self.date = tokenizer, date

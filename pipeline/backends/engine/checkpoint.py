@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from prefixflow.engine.errors import EngineError
 from prefixflow.pipeline.backends.engine.hub import is_only_on_disk
+from prefixflow.pipeline.backends.engine.tokenizer_files import load_tokenizer
 from prefixflow.pipeline.backends.engine.worker import WorkerSettings
 from prefixflow.pipeline.caches.database import cache_folder
 from prefixflow.pipeline.errors import JobError
@@ -25,9 +26,6 @@ from prefixflow.pipeline.validation import user_path
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
-    from prefixflow.engine.models.adapter import Adapter
-
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _GPU_FLOPS, _CORE_FLOPS = 1e14, 3e10
 
 
@@ -77,7 +75,7 @@ class Checkpoint:
         try:
             found = None if own else cached_file(name, "config.json", revision=revision, **loading.download)
             commit = Path(found).parent.name if found else None
-            tokenizer = _load_tokenizer(name, commit, tuning, config, loading.hub)
+            tokenizer = load_tokenizer(name, commit, tuning, config, loading)
         except Exception as error:  # Each tokenizer format raises its own kind.
             owner = f"{name} with the adapter {tuning.name}" if tuning else name
             raise JobError(f"cannot load the tokenizer of {owner}: {error}") from None
@@ -137,27 +135,6 @@ def _name_or_folder(name: str, folder: Path, key: str) -> str:
     if name.startswith((".", "/", "~")) or name.partition("@")[0].count("/") > 1:
         raise JobError(f"{key}: there is no folder {path}")
     return name
-
-
-def _load_tokenizer(
-    name: str, commit: str | None, adapter: "Adapter | None", config: "PreTrainedConfig", hub: dict[str, Any]
-) -> Any:
-    """The model's, but for what the adapter brings: a whole tokenizer, a chat template, or both."""
-    from transformers import AutoTokenizer
-
-    # Where mistral-common is installed, transformers would pick it, and it has no chat template or tokenizer.json.
-    own = AutoTokenizer.from_pretrained(name, revision=commit, mistral_format=False, **hub)
-    if adapter is None:
-        return own
-    if any(map(adapter.file, _VOCABULARIES)):
-        brought = AutoTokenizer.from_pretrained(adapter.name, revision=adapter.commit, config=config, **hub)
-        brought.chat_template = brought.chat_template or own.chat_template
-        return brought
-    if template := adapter.file("chat_template.jinja"):
-        own.chat_template = template.read_text(encoding="utf-8")
-    elif settings := adapter.file("tokenizer_config.json"):
-        own.chat_template = json.loads(settings.read_bytes()).get("chat_template") or own.chat_template
-    return own
 
 
 def _named_end_tokens(name: str, commit: str | None, config: "PreTrainedConfig", hub: dict[str, Any]) -> set[int]:

@@ -56,8 +56,8 @@ class Decoders:
     def read(self, stored: str, completion: Completion, answer: Answer, must_end: bool = False) -> Answer:
         """Fills in what the model wrote, or the error."""
         if not completion.error and (thought := load_decoding(stored).thought):
-            # A mark that is a control token is not decoded.
-            answer.reasoning = self._text(completion.thought).rstrip().removesuffix(thought.mark).strip()
+            closing = self._text(thought.closings[0]).strip()  # Of a mark or a header, what is no control token.
+            answer.reasoning = self._text(completion.thought).rstrip().removesuffix(closing).strip()
             stored = self._without_thought(stored)
         if error := completion.error or self._read_text(stored, completion, answer, must_end):
             answer.error_code, answer.error = error.code, answer.blame(f"row {answer.row}", error)
