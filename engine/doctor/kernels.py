@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import torch
 from torch import nn
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from prefixflow.engine.attention.backend import Backend, LayerKind
@@ -114,12 +114,13 @@ def _check_native_layers() -> Finding:
             layer.weight.copy_(layer.weight.bfloat16())
         first, second = (layer(rows) for layer in layers)
         both = torch.cat([first, second], dim=1)
-        for ending, expected in {Ending.STORE: both, Ending.ADD: both + 1, Ending.GATE: silu(first) * second}.items():
+        gated = {Ending.GATE: silu(first) * second, Ending.GELU_GATE: gelu(first, approximate="tanh") * second}
+        for ending, expected in ({Ending.STORE: both, Ending.ADD: both + 1} | gated).items():
             packed = PackedLinear(layers, ending)
             packed(rows, out := torch.ones(len(rows), packed.width))
             errors[f"{ending.name.lower()}, {bits} bits"] = worst_error(out[:, : expected.shape[1]], expected)
     norm = LlamaRMSNorm(rows.shape[1])
     norm.weight.normal_()
-    RmsNorm(norm)(rows, out := torch.zeros_like(rows))
+    RmsNorm(norm.weight, norm.variance_epsilon)(rows, out := torch.zeros_like(rows))
     errors["norm"] = worst_error(out, norm(rows))
     return judged(errors, TOLERANCE[torch.float32], "C products and norm")

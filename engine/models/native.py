@@ -37,7 +37,7 @@ class NativeModel:
     def __init__(self, model: PreTrainedModel) -> None:
         stock: Any = model
         self._vocabulary, self._width = stock.lm_head.weight.shape
-        self._llama = llama = Llama(model, RmsNorm, PackedLinear)
+        self._llama = llama = Llama(model, lambda norm: RmsNorm(norm.weight, norm.variance_epsilon), PackedLinear)
         self._head = PackedLinear([stock.lm_head])
         self.kinds = llama.kinds
         first, mixed = llama.layers[0], llama.query_heads * llama.head_size

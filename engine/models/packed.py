@@ -1,7 +1,9 @@
 """A stock float32 model on the CPU's own kernels: a twin in which the layers that they cover are replaced."""
 
 import copy
+import inspect
 import weakref
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,7 +12,11 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, silu
 from transformers import PreTrainedModel
 
-from prefixflow.engine.native.layers import Affine, Ending, PackedLinear, floats
+from prefixflow.engine.native.layers import Affine, Ending, PackedLinear, RmsNorm, floats
+
+_GATED_LAYERS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+_SAME = 1e-5
+"""The relative error of a row that float32's rounding explains."""
 
 
 def packed_twin(model: PreTrainedModel) -> PreTrainedModel:
@@ -30,15 +36,47 @@ def packed_twin(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _replacement(module: Any) -> nn.Module | None:
-    is_hooked = "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks
-    if is_hooked or not all(map(_is_plain, module.parameters(recurse=False))):
+    if any(map(_is_hooked, module.modules())) or not all(map(_is_plain, module.parameters())):
         return None
     if type(module) is nn.Linear:
         return _Linear(module)
     # transformers' experts interface describes each stack of experts with these flags.
     if hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", False):
         return _Experts(module)
+    if len(inspect.signature(module.forward).parameters) == 1:
+        return _as_norm(module) or _as_gated(module)
     return None
+
+
+def _as_norm(module: Any) -> nn.Module | None:
+    epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+    if type(module).__name__.endswith("RMSNorm") and epsilon and [each.ndim for each in module.parameters()] == [1]:
+        for scale in (module.weight, module.weight + 1):  # Gemma stores the difference from 1.
+            if _agree(norm := _Norm(module.weight, scale, epsilon), module, len(scale)):
+                return norm
+    return None
+
+
+def _as_gated(module: Any) -> nn.Module | None:
+    for names in _GATED_LAYERS:
+        layers: list[Any] = [getattr(module, name, None) for name in names]
+        if all(type(layer) is nn.Linear for layer in layers):
+            for ending in (Ending.GATE, Ending.GELU_GATE):
+                if _agree(gated := _Gated(layers, ending), module, layers[0].in_features):
+                    return gated
+    return None
+
+
+def _agree(first: Callable[[Tensor], Tensor], second: Callable[[Tensor], Tensor], width: int) -> bool:
+    """Layers are known by their results, on rows of every size, since families clamp or scale theirs in many ways."""
+    noise = floats(1, 10, width).normal_(generator=torch.Generator().manual_seed(0))
+    rows = noise * torch.logspace(-4, 5, 10, dtype=torch.float32, device="cpu")[:, None]
+    got, expected = first(rows.clone()), second(rows)
+    return got.shape == expected.shape and bool(((got - expected).norm(dim=-1) <= _SAME * expected.norm(dim=-1)).all())
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool("forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)
 
 
 def _is_plain(weight: Tensor) -> bool:
@@ -59,9 +97,39 @@ class _Linear(nn.Module):
         return self._kept
 
     def forward(self, rows: Tensor) -> Tensor:
-        flat = rows.reshape(-1, rows.shape[-1]).float().contiguous()
-        self._product(flat, out := floats(len(flat), self._product.width))
-        return out[:, : self.out_features].contiguous().view(*rows.shape[:-1], self.out_features)
+        return _through([self._product], rows, self.out_features)
+
+
+class _Gated(nn.Module):
+    """A whole feed-forward block, whose activation ends the first product."""
+
+    def __init__(self, layers: list[nn.Linear], ending: Ending) -> None:
+        super().__init__()
+        self._products = [PackedLinear(layers[:2], ending), PackedLinear(layers[2:])]
+        self._width = layers[2].out_features
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return _through(self._products, rows, self._width)
+
+
+def _through(products: list[PackedLinear], rows: Tensor, width: int) -> Tensor:
+    """`rows` [..., inputs] through each product in turn, to [..., width]."""
+    flat = rows.reshape(-1, rows.shape[-1]).float().contiguous()
+    for product in products:
+        product(flat, out := floats(flat.shape[0], product.width))
+        flat = out
+    return flat[:, :width].contiguous().view(*rows.shape[:-1], width)
+
+
+class _Norm(nn.Module):
+    def __init__(self, weight: Tensor, scale: Tensor, epsilon: float) -> None:
+        super().__init__()
+        self.weight, self._norm = weight, RmsNorm(scale, epsilon)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        flat = rows.float().contiguous().view(rows.shape[:-1].numel(), self._norm.width)
+        self._norm(flat, out := floats(*flat.shape))
+        return out.view(rows.shape)
 
 
 class _Experts(nn.Module):
@@ -75,7 +143,7 @@ class _Experts(nn.Module):
         rest = copy.copy(experts)
         rest._parameters = {name: each for name, each in experts._parameters.items() if name not in (up, "down_proj")}
         activate, self._up_width = rest._apply_gate if experts.has_gate else rest.act_fn, len(ups[0].weight)
-        is_swiglu = experts.has_gate and _is_swiglu(activate, self._up_width)
+        is_swiglu = experts.has_gate and _agree(_swiglu, activate, self._up_width)
         self._activate = None if is_swiglu else activate
         self._ups = [PackedLinear(each.halves(), Ending.GATE) if is_swiglu else PackedLinear([each]) for each in ups]
         self._downs = [PackedLinear([each]) for each in downs]
@@ -98,15 +166,9 @@ def _stack(experts: Any, name: str) -> list[Affine]:
     return list(map(Affine, weights, biases))
 
 
-def _is_swiglu(activate: Any, width: int) -> bool:
-    """By its results, on numbers of every size, since some families clamp theirs or interleave the halves."""
-    both = _noise(8, width) * torch.logspace(-1, 6, 8, dtype=torch.float32)[:, None]
+def _swiglu(both: Tensor) -> Tensor:
     gates, values = both.chunk(2, dim=-1)
-    return torch.allclose(activate(both.clone()), silu(gates) * values)
-
-
-def _noise(*shape: int) -> Tensor:
-    return floats(*shape).normal_(generator=torch.Generator().manual_seed(0))
+    return silu(gates) * values
 
 
 def _grouped(products: list[PackedLinear], rows: Tensor, counts: list[int]) -> Tensor:

@@ -19,6 +19,8 @@ class Ending(IntEnum):
     ADD = 1
     GATE = 2
     """SwiGLU of two layers' results."""
+    GELU_GATE = 3
+    """GeGLU, with GELU in its tanh form."""
 
 
 def floats(*shape: int) -> Tensor:
@@ -56,7 +58,7 @@ class PackedLinear(ctypes.Structure):
         is_halved = all(native.can_halve(weight.ctypes.data, weight.size, threads) for weight in weights)
         self._bias = np.concatenate(biases, dtype=np.float32)[order]
         self._panels = floats(len(order) * inputs // (2 if is_halved else 1))
-        self.width = len(order) // (2 if ending == Ending.GATE else 1)
+        self.width = len(order) // (2 if ending >= Ending.GATE else 1)
         """What a row of results must have room for. Beyond the layers' own outputs it gets junk."""
         panel_count = len(order) // native.panel_width()
         super().__init__(self._panels.data_ptr(), self._bias.ctypes.data, inputs, panel_count, is_halved, ending)
@@ -73,9 +75,9 @@ class PackedLinear(ctypes.Structure):
 class RmsNorm(ctypes.Structure):
     _fields_ = (("weight", ctypes.c_void_p), ("width", ctypes.c_int64), ("epsilon", ctypes.c_float))
 
-    def __init__(self, module: Any) -> None:
-        self._weight = _numbers(module.weight).copy()
-        super().__init__(self._weight.ctypes.data, len(self._weight), module.variance_epsilon)
+    def __init__(self, weight: Tensor, epsilon: float) -> None:
+        self._weight = _numbers(weight).copy()
+        super().__init__(self._weight.ctypes.data, len(self._weight), epsilon)
 
     def __call__(self, rows: Tensor, out: Tensor) -> None:
         """Both have one shape."""
@@ -91,7 +93,7 @@ def _numbers(weight: Tensor) -> np.ndarray[Any, np.dtype[np.float32]]:
 def _order(sizes: list[int], ending: Ending) -> np.ndarray[Any, np.dtype[np.int64]]:
     """For each place in the panels, which of the layers' outputs it has. The last one fills what is left."""
     lanes, panel = kernels().lanes(), kernels().panel_width()
-    if ending != Ending.GATE:
+    if ending < Ending.GATE:
         return np.pad(np.arange(sum(sizes)), (0, -sum(sizes) % panel), "edge")
     gates = np.pad(np.arange(sizes[0]), (0, -sizes[0] % (panel // 2)), "edge").reshape(-1, lanes)
     return np.stack([gates, gates + sizes[0]], axis=1).ravel()

@@ -2,7 +2,7 @@
 
 #include "vectors.h"
 
-enum { STORE, ADD, GATE };
+enum { STORE, ADD, GATE, GELU_GATE };
 /* So much of a panel, and the unfinished sums of so many rows, stay in a core's own cache. */
 enum { DEPTH = 2048, BLOCK_TILES = 24 };
 
@@ -39,11 +39,16 @@ void pack(const Weights *weights, const uint32_t *const *sources, int64_t thread
     }
 }
 
-/* With GATE, the vectors of a panel are gates and their values in turn, and the result is SwiGLU. */
+/* GELU in its tanh form, since (1 + tanh(y)) / 2 is sigmoid(2y). */
+INLINE floats gelu(floats x) { return x * sigmoid(1.5957691216f * x * (1.0f + 0.044715f * x * x)); }
+
+/* With either gate, the vectors of a panel are gates and their values in turn, and the result is SwiGLU or GeGLU. */
 INLINE void finish(const floats sums[VECTORS], float *row, int64_t panel, int64_t ending) {
-    floats *out = (floats *)row + panel * (ending == GATE ? VECTORS / 2 : VECTORS);
+    floats *out = (floats *)row + panel * (ending >= GATE ? VECTORS / 2 : VECTORS);
     if (ending == GATE) {
         UNROLLED (int v = 0; v < VECTORS; v += 2) out[v / 2] = sums[v] * sigmoid(sums[v]) * sums[v + 1];
+    } else if (ending == GELU_GATE) {
+        UNROLLED (int v = 0; v < VECTORS; v += 2) out[v / 2] = gelu(sums[v]) * sums[v + 1];
     } else if (ending == ADD) {
         UNROLLED (int v = 0; v < VECTORS; v++) out[v] += sums[v];
     } else {

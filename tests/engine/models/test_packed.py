@@ -50,3 +50,13 @@ def test_wrong_products_or_too_little_memory_leave_the_model_unpacked(has_room, 
     assert engine.attention == "native"
     assert ("packed products cannot run" in caplog.text) == has_room
     assert_matches_transformers(engine, model, PROMPTS)
+
+
+@pytest.mark.parametrize(("activation", "is_fused"), [("silu", True), ("gelu_pytorch_tanh", True), ("gelu", False)])
+@torch.no_grad()
+def test_a_block_is_fused_only_if_the_kernel_has_its_activation(activation, is_fused):
+    model = build_model("gemma3_text", hidden_activation=activation)
+    own, twin = model.model.layers[0], packed.packed_twin(model).model.layers[0]
+    assert isinstance(twin.mlp, packed._Gated) == is_fused and isinstance(twin.input_layernorm, packed._Norm)
+    rows = torch.randn(1, 7, 32)
+    torch.testing.assert_close(twin.mlp(twin.input_layernorm(rows)), own.mlp(own.input_layernorm(rows)))
