@@ -71,7 +71,11 @@ def _model(options: Namespace) -> PreTrainedModel:
     if not options.random_weights:
         return load_model(options.model, None, torch.device("cpu"), torch.float32)
     torch.manual_seed(0)
-    model: PreTrainedModel = AutoModelForCausalLM.from_config(load_config(options.model, None), dtype=torch.float32)
+    config = load_config(options.model, None)
+    stored = config.dtype or torch.float32
+    model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for weight in model.parameters():  # The numbers that a checkpoint with this config could hold.
+        weight.data.copy_(weight.data.to(stored))
     model.eval()
     return model
 

@@ -1,7 +1,8 @@
 """The arithmetic that a workload needs when nothing is computed twice.
 
 It is 2 x the layers' weights x forward tokens, plus 2 x the output layer's weights x rows of logits, plus
-4 x heads x head size x attended pairs of query and key in each layer. Every contender is credited with this same
+4 x heads x head size x attended pairs of query and key in each layer that attends. Only the experts that a token visits
+count, and only the keys in its window; a recurrent layer's scan does not. Every contender is credited with this same
 amount, so recomputing a prefix earns nothing.
 """
 
@@ -14,6 +15,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from prefixflow.engine.models.config import sliding_window
+
+_WITHOUT_ATTENTION = {"conv", "linear_attention", "mamba", "mlp", "moe"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +47,11 @@ def needed_work(prompts: Sequence[list[int]], answers: Sequence[list[int]]) -> W
 def count_flops(model: PreTrainedModel, work: Work) -> int:
     config = model.config.get_text_config()
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
     pairs = sum(
         int((work.positions + 1).clip(0, sliding_window(config, layer)).sum())
-        for layer in range(config.num_hidden_layers)
+        for layer, kind in enumerate(kinds)
+        if kind not in _WITHOUT_ATTENTION
     )
     return int(
         2 * layer_weights(model) * len(work.positions)
@@ -57,14 +62,14 @@ def count_flops(model: PreTrainedModel, work: Work) -> int:
 
 def layer_weights(model: PreTrainedModel) -> int:
     """The weights that one token is multiplied by, before the output layer."""
-    count = 0
+    config, count = model.config.get_text_config(), 0
     for module in model.get_decoder().modules():
         if isinstance(module, nn.Embedding):
             continue
         for name, weight in module.named_parameters(recurse=False):
-            if weight.ndim == 3:  # A stack of experts, of which a token visits a few.
-                count += weight[0].numel() * model.config.get_text_config().num_experts_per_tok
-            elif weight.ndim == 2 and "bias" not in name:
+            if weight.ndim == 3 and not isinstance(module, nn.Conv1d):  # A stack of experts.
+                count += weight[0].numel() * (getattr(config, "top_k_experts", None) or config.num_experts_per_tok)
+            elif weight.ndim >= 2 and "bias" not in name:
                 count += weight.numel()
     return count
 

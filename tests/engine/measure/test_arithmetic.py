@@ -37,6 +37,8 @@ def test_needed_work_equals_a_brute_force_count(seed: int) -> None:
         ("llama", GROUPED | {"tie_word_embeddings": True}),
         ("mistral", GROUPED | {"sliding_window": 3}),
         ("mixtral", GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+        ("gemma3_text", GROUPED | {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}),
+        ("qwen3_moe", GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}),
         ("gpt2", {}),
     ],
 )
@@ -52,3 +54,10 @@ def test_flops_equal_torchs_own_count_of_one_token_at_a_time(kind: str, settings
     unread_logits = 2 * SIZES["vocab_size"] * SIZES["hidden_size"] * (len(prompt) - 1)
 
     assert count_flops(model, needed_work([prompt], [answer])) == counter.get_total_flops() - rotary - unread_logits
+
+
+def test_a_recurrent_layer_has_a_convolution_and_no_pairs() -> None:
+    model = tiny_model("lfm2", num_key_value_heads=2, layer_types=["conv", "full_attention"])
+    weights = sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim > 1)
+
+    assert count_flops(model, needed_work([[1, 2, 3]], [[4]])) == 2 * weights * 3 + 2 * 40 * 16 + 4 * 16 * (1 + 2 + 3)
