@@ -16,6 +16,7 @@ from prefixflow.engine.measure.llamas import Llama
 from prefixflow.engine.models.config import kv_elements_per_token
 from prefixflow.engine.models.fused import can_fuse
 from prefixflow.engine.models.loading import choose_device, choose_dtype, load_model
+from prefixflow.engine.models.split import can_split
 from prefixflow.engine.request import Request
 from prefixflow.engine.tree import Tokens
 
@@ -62,7 +63,9 @@ def answer_all(engine: Engine, prompts: Sequence[Sequence[int] | Tokens], decode
 def path_finding(engine: Engine, model: PreTrainedModel, fuse: bool = True) -> Finding:
     """Whether the engine took the fastest path that there is for this model and device."""
     on_card = model.device.type == "cuda"
-    forward = ("graphs" if on_card else "fused") if fuse and can_fuse(model) else "stock"
+    forward = "fused" if fuse and can_fuse(model) else "stock"
+    if on_card and (forward == "fused" or can_split(model)):
+        forward = "graphs"
     ran, best = (engine.attention, engine.forward), (_KERNELS.get(model.device.type, "portable"), forward)
     dtype = str(model.dtype).removeprefix("torch.")
     line = "ran with {} attention, {} forward".format(*ran) + f", {dtype}"

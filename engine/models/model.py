@@ -26,3 +26,16 @@ class Model(Protocol):
 
     def forward(self, inputs: Inputs, logit_rows: Tensor, pool: KVPool, attend: Attend) -> Tensor:
         """Write the step's keys and values to the pool, and return float32 logits [logit rows, vocabulary]."""
+
+
+class GraphModel(Protocol):
+    """A model whose layers a CUDA graph can hold."""
+
+    @property
+    def kinds(self) -> Sequence[LayerKind]: ...
+
+    def hidden(self, inputs: Inputs, pool: KVPool, attend: Attend) -> Tensor:
+        """Write the step's keys and values to the pool, and return the last hidden states [tokens, width]."""
+
+    def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        """In float32, [rows, vocabulary]."""

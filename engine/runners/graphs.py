@@ -9,8 +9,7 @@ from torch import Tensor
 from prefixflow.engine.attention.tiled import Kernels, TiledAttention
 from prefixflow.engine.attention.tiles import Tiling
 from prefixflow.engine.kv import KVPool
-from prefixflow.engine.models.fused import FusedModel
-from prefixflow.engine.models.model import Inputs
+from prefixflow.engine.models.model import GraphModel, Inputs
 from prefixflow.engine.runners.buffers import StepLayout
 from prefixflow.engine.runners.eager import Runner, with_picks
 from prefixflow.engine.step import Step
@@ -34,7 +33,7 @@ class _Bucket:
 class GraphRunner:
     """On a CPU nothing can be captured, and the same padded step runs eagerly. The pool's last slot takes padding."""
 
-    def __init__(self, model: FusedModel, pool: KVPool, kernels: Kernels, max_tokens: int, eager: Runner) -> None:
+    def __init__(self, model: GraphModel, pool: KVPool, kernels: Kernels, max_tokens: int, eager: Runner) -> None:
         self.steps = 0
         """Those that a graph held. The others went to `eager`."""
         self._model, self._pool, self._kernels, self._eager = model, pool, kernels, eager

@@ -19,10 +19,11 @@ from prefixflow.engine.errors import EngineError
 from prefixflow.engine.kv import KVPool, LayerShape, make_pool, slot_bytes
 from prefixflow.engine.memory import is_out_of_memory
 from prefixflow.engine.models.fused import FusedModel, can_fuse
-from prefixflow.engine.models.model import Model
+from prefixflow.engine.models.model import GraphModel, Model
 from prefixflow.engine.models.native import NativeModel
 from prefixflow.engine.models.packed import packed_twin
 from prefixflow.engine.models.projection import can_copy
+from prefixflow.engine.models.split import SplitModel, can_split
 from prefixflow.engine.models.stock import StockModel
 from prefixflow.engine.ops import TorchOps
 from prefixflow.engine.runners.eager import EagerRunner, Runner
@@ -99,9 +100,10 @@ class Startup:
 
         graphs = None
         forward = "fused" if isinstance(model, FusedModel | NativeModel) else "stock"
-        if attention == "triton" and isinstance(model, FusedModel):
+        if attention == "triton" and (isinstance(model, FusedModel) or can_split(self._source)):
             with self._or_else("CUDA graphs cannot run this model", "Going on without them"):
-                graphs = self._graphs(model, eager, kernels, max_tokens, check)
+                parts = model if isinstance(model, FusedModel) else SplitModel(self._source, model)
+                graphs = self._graphs(parts, eager, kernels, max_tokens, check)
                 forward = "graphs" if self._device.type == "cuda" else forward
         eager.steps = 0
         runner, capacity = graphs or eager, kv_memory // size
@@ -198,7 +200,7 @@ class Startup:
 
     def _graphs(
         self,
-        model: FusedModel,
+        model: GraphModel,
         eager: EagerRunner,
         kernels: dict[LayerKind, Kernel],
         max_tokens: int,

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from prefixflow.engine import Engine
 from prefixflow.engine.models.fused import can_fuse
+from prefixflow.engine.models.split import can_split
 from tests.engine.oracle import TOLERANCE, own_logprobs
 
 _TIMES_OWN_ROUNDING = 3
@@ -54,7 +55,7 @@ class Subject:
             assert engine.attention == ("native" if self.target.dtype == torch.float32 else "portable")
             return engine
         engine = Engine(self.model, kv_memory=kv_memory, attention="triton", **options)
-        assert engine.forward == ("graphs" if can_fuse(self.model) else "stock")
+        assert engine.forward == ("graphs" if can_fuse(self.model) or can_split(self.model) else "stock")
         if not self.target.graphs:
             engine.step = _without_graphs(engine.step)
         return engine

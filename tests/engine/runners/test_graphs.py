@@ -9,7 +9,7 @@ import torch
 from prefixflow.engine import Engine, Sampling
 from prefixflow.engine.runners import buffers
 from prefixflow.engine.runners.eager import EagerRunner
-from tests.engine.devices import KERNEL_DEVICES
+from tests.engine.devices import HAS_CARD, KERNEL_DEVICES
 from tests.engine.oracle import (
     assert_feeds_match_transformers,
     assert_matches_transformers,
@@ -91,11 +91,22 @@ def test_each_layer_runs_on_its_own_tiling(device, monkeypatch):
 
 @pytest.mark.usefixtures("short_probe")
 @pytest.mark.parametrize("device", KERNEL_DEVICES)
-def test_a_stock_model_decodes_through_the_kernel(device):
-    model = build_model("gemma2", attn_logit_softcapping=2.0, query_pre_attn_scalar=5, **WINDOWS).to(device)
+def test_a_stock_model_decodes_through_the_kernel_in_the_padded_step(device):
+    caps = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}
+    model = build_model("gemma2", query_pre_attn_scalar=5, **caps, **WINDOWS).to(device)
     engine = Engine(model, kv_memory=2**20, attention="triton")
-    assert (engine.attention, engine.forward) == ("triton", "stock")
+    assert (engine.attention, engine.forward) == ("triton", {"cpu": "stock", "cuda": "graphs"}[device])
     assert_matches_transformers(engine, model, PROMPTS, max_tokens=3)
+    assert (engine.graph_steps, engine.eager_steps) == (3, 0)
+
+
+@pytest.mark.skipif(HAS_CARD, reason="a card holds experts in a graph only in bfloat16")
+@pytest.mark.usefixtures("short_probe")
+def test_padding_visits_experts_and_changes_no_answer():
+    model = build_model("qwen3_moe", num_hidden_layers=1, num_experts=4, num_experts_per_tok=2)
+    engine = Engine(model, kv_memory=2**20, attention="triton")
+    assert_matches_transformers(engine, model, PROMPTS, max_tokens=2)
+    assert (engine.graph_steps, engine.eager_steps) == (2, 0)
 
 
 @pytest.mark.gpu
