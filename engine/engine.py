@@ -108,6 +108,8 @@ class Engine:
         """`stock`, `fused`, or `graphs`, which is fused and captured."""
         # Only kept if it can be needed, since the fused forward may have its own copy of the weights.
         self._plain = PlainRunner(model) if setup is None or self._rotary_switch else None
+        if self._plain and setup is None:
+            self._plain.check()
         capacity, max_tokens = (setup.capacity, setup.max_tokens) if setup else (0, 1)
         most_states = setup.most_states if setup else None
         # A step that runs ahead may turn out to be wrong, and a state could not take it back.

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
+
+from prefixflow.engine.models.loading import auto_class
 
 END_OF_TEXT, TURN_START, TURN_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
 
@@ -39,7 +41,7 @@ SENTENCES = (
     "Un café très chaud, señor. 你好，世界。 🙂",  # noqa: RUF001
 )
 
-_SIZES = {
+SIZES = {
     "vocab_size": 96,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -89,18 +91,23 @@ def build_tokenizer(
 
 
 def build_model(model_type: str = "llama", *, seed: int = 0, **settings: object) -> PreTrainedModel:
-    """A random model with transformers' eager attention. `settings` go to its config.
+    """A random model with transformers' eager attention. `settings` go to its config."""
+    return random_model(AutoConfig.for_model(model_type, **(SIZES | settings)), seed)
+
+
+def random_model(config: PreTrainedConfig, seed: int = 0, auto: object = None) -> PreTrainedModel:
+    """Built by the `auto` class, or else by the one that the engine would load it with.
 
     With transformers' own small initial weights, attention is nearly uniform and the output hardly depends on the
     context. These are large enough that a lost token or a wrong position changes it.
     """
-    config = AutoConfig.for_model(model_type, **(_SIZES | settings))
+    width = getattr(config.get_text_config(), "hidden_size", SIZES["hidden_size"])
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+        model = (auto or auto_class(config)).from_config(config, attn_implementation="eager", dtype=torch.float32)
         for name, weight in model.named_parameters():
             if weight.dim() > 1:
-                weight.normal_(std=1.3 * config.hidden_size**-0.5)
+                weight.normal_(std=1.3 * width**-0.5)
             elif name.endswith("sinks"):
                 weight.normal_(mean=1.0)
             else:

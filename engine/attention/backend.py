@@ -20,6 +20,8 @@ class Scoring:
     softcap: float | None = None
     sinks: Tensor | None = None
     """[heads]: a logit that takes part in the softmax and has no value."""
+    is_chunked: bool = False
+    """The window does not slide: positions are cut into chunks of its size, and a query sees only its own."""
 
 
 class LayerKind(NamedTuple):
@@ -30,13 +32,16 @@ class LayerKind(NamedTuple):
     has_window: bool = False
     has_softcap: bool = False
     has_sinks: bool = False
+    has_chunks: bool = False
 
     @classmethod
     def of(cls, heads: int, shape: LayerShape, scoring: Scoring) -> Self:
-        return cls(heads, shape, bool(scoring.window), bool(scoring.softcap), scoring.sinks is not None)
+        has_sinks = scoring.sinks is not None
+        return cls(heads, shape, bool(scoring.window), bool(scoring.softcap), has_sinks, scoring.is_chunked)
 
     def __str__(self) -> str:
-        features = {"a window": self.has_window, "a soft cap": self.has_softcap, "sinks": self.has_sinks}
+        window = "chunks" if self.has_chunks else "a window"
+        features = {window: self.has_window, "a soft cap": self.has_softcap, "sinks": self.has_sinks}
         return " and ".join([f"{self.heads} heads of size {self.shape.key_size}", *filter(features.get, features)])
 
 

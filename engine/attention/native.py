@@ -20,7 +20,7 @@ class _Attention(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("queries", "keys", "values", "sinks", "out")),
         *((name, ctypes.c_void_p) for name in ("rows", "positions", "blocks")),
         *((name, ctypes.c_int64) for name in ("row_count", "block_count", "query_stride", "heads", "kv_heads")),
-        *((name, ctypes.c_int64) for name in ("key_size", "value_size", "capacity", "window")),
+        *((name, ctypes.c_int64) for name in ("key_size", "value_size", "capacity", "window", "is_chunked")),
         *((name, ctypes.c_float) for name in ("scale", "softcap")),
     )
 
@@ -51,6 +51,6 @@ class NativeAttention:
             *(array.ctypes.data for array in (rows, self._positions, self._blocks)),
             *(len(rows), len(self._blocks), queries.stride(0), heads, kv_heads),
             *(key_size, kv.values.shape[2], capacity, min(scoring.window or _NO_WINDOW, _NO_WINDOW)),
-            *(scoring.scale, scoring.softcap or 0),
+            *(scoring.is_chunked, scoring.scale, scoring.softcap or 0),
         )
         kernels().attend(ctypes.byref(call), torch.get_num_threads())

@@ -35,14 +35,14 @@ FLASH_DEVICES = {"cpu"}
 class PortableAttention:
     def __init__(self, step: Step) -> None:
         self._step = step
-        self._plans: dict[tuple[int | None, int, int], _Plan] = {}
+        self._plans: dict[tuple[int | None, bool, int, int], _Plan] = {}
 
     def __call__(self, queries: Tensor, kv: LayerKV, scoring: Scoring) -> Tensor:
         tokens, heads, size = queries.shape
         kv_heads = len(kv.keys)
-        kind = (scoring.window, heads, kv_heads)
+        kind = (scoring.window, scoring.is_chunked, heads, kv_heads)
         if kind not in self._plans:
-            self._plans[kind] = _Plan(self._step, scoring.window or _NO_WINDOW, heads, kv.keys)
+            self._plans[kind] = _Plan(self._step, scoring, heads, kv.keys)
         plan = self._plans[kind]
 
         folded = queries.to(kv.keys.dtype).unflatten(1, (kv_heads, -1)).transpose(0, 1).reshape(kv_heads, 1, -1, size)
@@ -114,8 +114,9 @@ class _Gather:
 class _Plan:
     """A step's calls, for one window and one head layout."""
 
-    def __init__(self, step: Step, window: int, heads: int, keys: Tensor) -> None:
-        self._step, self._window, self._keys = step, window, keys
+    def __init__(self, step: Step, scoring: Scoring, heads: int, keys: Tensor) -> None:
+        self._step, self._keys = step, keys
+        self._window, self._is_chunked = scoring.window or _NO_WINDOW, scoring.is_chunked
         self._group = heads // len(keys)
         self._owners: list[Indices] = []
         """The query of each partial result, or -1 for none."""
@@ -142,7 +143,7 @@ class _Plan:
             tile = min(tile, _MASKED_TILE)
         for query in range(first, end, tile):
             at = positions[query : min(query + tile, end)]
-            low, high = max(start, int(at.min()) - self._window + 1), min(stop, int(at.max()) + 1)
+            low, high = max(start, int(self._oldest(at).min())), min(stop, int(at.max()) + 1)
             if low >= high:
                 continue
             mask = None if self._sees_all(at, low, high) else self._mask(self._sees(at, np.arange(low, high)))
@@ -185,11 +186,14 @@ class _Plan:
         return self._tensor(parts), self._tensor(padding)
 
     def _sees_all(self, positions: Indices, start: int, stop: int) -> bool:
-        return bool(stop - 1 <= positions.min() and positions.max() - start < self._window)
+        return bool(stop - 1 <= positions.min() and self._oldest(positions).max() <= start)
 
     def _sees(self, query_positions: Indices, key_positions: Indices) -> NDArray[np.bool_]:
-        distance = query_positions[..., :, None] - key_positions[..., None, :]
-        return (distance >= 0) & (distance < self._window)
+        queries, keys = query_positions[..., :, None], key_positions[..., None, :]
+        return (self._oldest(queries) <= keys) & (keys <= queries)
+
+    def _oldest(self, positions: Indices) -> Indices:
+        return positions - (positions % self._window if self._is_chunked else self._window - 1)
 
     def _mask(self, sees: NDArray[np.bool_]) -> Tensor:
         """An additive mask. It is finite, so that a row with no key gets no weight in the merge instead of NaN."""

@@ -17,7 +17,7 @@ class ReferenceAttention:
         place = "cpu" if queries.is_mps else queries.device  # Apple's GPUs have no float64.
         outputs = []
         for row, query in enumerate(queries.to(place).double()):
-            slots = self._visible_slots(row, scoring.window)
+            slots = self._visible_slots(row, scoring)
             keys = kv.keys[:, slots].to(place).double().repeat_interleave(group, dim=0)
             values = kv.values[:, slots].to(place).double().repeat_interleave(group, dim=0)
             scores = torch.einsum("hd,hkd->hk", query, keys) * scoring.scale
@@ -28,9 +28,10 @@ class ReferenceAttention:
             outputs.append(torch.einsum("hk,hkd->hd", scores.softmax(-1)[:, : len(slots)], values))
         return torch.stack(outputs).to(queries.dtype).to(queries.device)
 
-    def _visible_slots(self, row: int, window: int | None) -> list[int]:
+    def _visible_slots(self, row: int, scoring: Scoring) -> list[int]:
         blocks, newest = self._step.blocks, self._step.positions[row]
-        oldest = 0 if window is None else newest - window + 1
+        window = scoring.window or newest + 1
+        oldest = newest // window * window if scoring.is_chunked else newest - window + 1
         return [
             int(blocks.slot[block]) + offset
             for block in range(len(blocks.slot))

@@ -65,6 +65,7 @@ class TiledAttention:
                     ROWS=shape.rows,
                     KEYS=shape.keys,
                     HAS_WINDOW=bool(scoring.window),
+                    HAS_CHUNKS=scoring.is_chunked,
                     HAS_SOFTCAP=bool(scoring.softcap),
                     # The interpreter computes in numpy, which has no bfloat16.
                     WIDEN=queries.is_cpu and queries.dtype == torch.bfloat16,

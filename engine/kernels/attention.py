@@ -36,6 +36,7 @@ def attend_tiles(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     HAS_WINDOW: tl.constexpr,
+    HAS_CHUNKS: tl.constexpr,
     HAS_SOFTCAP: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
@@ -59,9 +60,12 @@ def attend_tiles(
         tile = tile.to(tl.float32)
 
     newest = tl.load(positions + first_query + query).to(tl.int32) - key_position
+    oldest = newest - window + 1
+    if HAS_CHUNKS:
+        oldest = newest - (newest + key_position) % window
     end = tl.minimum(length, tl.max(newest, 0) + 1)
     if HAS_WINDOW:
-        first_masked = tl.maximum(0, tl.min(newest, 0) - window + 1)
+        first_masked = tl.maximum(0, tl.min(oldest, 0))
     else:
         first_masked = tl.maximum(0, tl.minimum(length, tl.min(newest, 0) + 1)) // KEYS * KEYS
 
@@ -73,12 +77,12 @@ def attend_tiles(
     if not HAS_WINDOW:
         for start in range(0, first_masked, KEYS):
             output, peak, total = _accumulate(
-                output, peak, total, tile, keys + offset, values + offset, start, end, newest, scale, softcap, window,
+                output, peak, total, tile, keys + offset, values + offset, start, end, newest, scale, softcap, oldest,
                 SIZE, PADDED_SIZE, KEYS, False, HAS_WINDOW, HAS_SOFTCAP, WIDEN,
             )  # fmt: skip
     for start in range(first_masked, end, KEYS):
         output, peak, total = _accumulate(
-            output, peak, total, tile, keys + offset, values + offset, start, end, newest, scale, softcap, window,
+            output, peak, total, tile, keys + offset, values + offset, start, end, newest, scale, softcap, oldest,
             SIZE, PADDED_SIZE, KEYS, True, HAS_WINDOW, HAS_SOFTCAP, WIDEN,
         )  # fmt: skip
 
@@ -102,7 +106,7 @@ def _accumulate(
     newest: tl.tensor,
     scale: float,
     softcap: float,
-    window: int,
+    oldest: tl.tensor,
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
@@ -133,7 +137,7 @@ def _accumulate(
     if MASKED:
         sees = (columns[None, :] <= newest[:, None]) & (columns[None, :] < end)
         if HAS_WINDOW:
-            sees &= columns[None, :] > newest[:, None] - window
+            sees &= columns[None, :] >= oldest[:, None]
         scores = tl.where(sees, scores, float("-inf"))
 
     new_peak = tl.maximum(peak, tl.max(scores, 1))

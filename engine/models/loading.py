@@ -6,8 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+)
 from transformers.quantizers.auto import AutoHfQuantizer
 from transformers.utils.hub import cached_file
 
@@ -107,7 +117,7 @@ def load_model(
     # Quantized weights cannot be moved once loaded. Others go without a device map, which needs another package.
     placement: dict[str, Any] = {"device_map": device} if quantization else {}
     try:
-        found: Any = AutoModelForCausalLM.from_pretrained(
+        found: Any = auto_class(config).from_pretrained(
             # Given a name, transformers asks the hub for an adapter even if it is told not to.
             _downloaded(name, revision) if options.hub.get("local_files_only") else name,
             config=config,
@@ -117,16 +127,34 @@ def load_model(
             **options.hub | options.weights | placement,
         )
         model, report = found
+        if not tuning:  # An adapter may have tensors for a tower too.
+            _drop_towers(model)
         loaded: PreTrainedModel = model if quantization else model.to(device)
     except Exception as error:  # Each file format and quantizer raises its own kind.
         raise EngineError(f"cannot load model {described}: {error}") from error
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(loaded.state_dict().keys() & report["missing_keys"]):
         raise EngineError(f"model {described} has no weights for {missing[0]} ({len(missing)} tensors are missing)")
     if device.type == "cpu" and Path(name).is_dir():
         # The weights may still be mapped from their files, and would change if someone saved another model over those.
         for tensor in (*loaded.parameters(), *loaded.buffers()):
             tensor.data = tensor.data.clone()
-    return tuning.apply(loaded) if tuning else loaded
+    return _drop_towers(tuning.apply(loaded)) if tuning else loaded
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """Some checkpoints with a vision tower have no class for their text model alone."""
+    needs_tower = (
+        type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    return AutoModelForImageTextToText if needs_tower else AutoModelForCausalLM
+
+
+def _drop_towers(model: PreTrainedModel) -> PreTrainedModel:
+    """Text never passes through the encoders of images and sound."""
+    for modality in ("image", "audio"):
+        if model.get_encoder(modality) not in (model, None):
+            model.set_encoder(None, modality)
+    return model
 
 
 def _downloaded(name: str | Path, revision: str | None) -> Path:
@@ -134,7 +162,9 @@ def _downloaded(name: str | Path, revision: str | None) -> Path:
 
 
 def _is_decoder(config: PreTrainedConfig) -> bool:
-    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if config.is_encoder_decoder:
         return False
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     # transformers gives encoders such as BERT a causal head too, whatever they were trained for.
     return type(config) not in MODEL_FOR_MASKED_LM_MAPPING or getattr(config, "is_decoder", False)

@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,12 +17,17 @@ from prefixflow.engine.decoding.decoder import AS_PROMISED, Feed, Reading
 from prefixflow.engine.decoding.sampler import Sampler
 from prefixflow.engine.decoding.search import Searches
 from prefixflow.engine.decoding.trie import Search
+from prefixflow.engine.errors import EngineError
 from prefixflow.engine.models.config import has_dynamic_rotary, rotary_switch
 from prefixflow.engine.models.head import float32_head
 from prefixflow.engine.request import Completion, Generation, Request
 from prefixflow.engine.step import Scored
 
+logger = logging.getLogger(__name__)
+
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_PROMPT, _ANSWER = 5, 3
+"""The tokens of the check at start-up."""
 
 
 @dataclass
@@ -37,6 +44,33 @@ class PlainRunner:
         self._switch = rotary_switch(model.config) or 0
         self._dynamic = has_dynamic_rotary(model.config)
         self._parameters = inspect.signature(model.forward).parameters
+        self._uses_cache = True
+
+    def check(self) -> None:
+        """Raises `EngineError` unless the model continues a text. One whose cache is at fault goes without it."""
+        name, first = type(self._model).__name__, self._model.config.get_text_config().vocab_size // 4
+        tokens = list(range(first, first + _PROMPT + _ANSWER))
+        with suppress(Exception):  # Whatever failed is tried again below.
+            if self._continues(tokens):
+                return
+        self._uses_cache = False
+        try:
+            is_causal = self._continues(tokens)
+        except Exception as error:  # An unknown architecture can fail in any way.
+            raise EngineError(f"{name} cannot run on text alone: {error}") from error
+        if not is_causal:
+            raise EngineError(f"{name} is not a causal language model: its logits depend on later tokens")
+        logger.warning("The cache of %s does not work, so each new token runs its whole text again.", name)
+
+    def _continues(self, tokens: list[int]) -> bool:
+        """Whether token by token gives the logits of one pass. Rounding could hide that in all but plain float32."""
+        sequence = _Sequence(tokens[:_PROMPT])
+        rows = [self._catch_up(sequence)[0], *self._append(sequence, tokens[_PROMPT:], Completion(0))]
+        if self._model.dtype != torch.float32 or getattr(self._model.config, "quantization_config", None):
+            return True
+        whole = self._model(input_ids=torch.tensor([tokens], device=self._model.device), use_cache=False)
+        expected = whole.logits[0, -len(rows) :]
+        return bool((torch.stack(rows) - expected).norm() <= 1e-3 * expected.norm())
 
     def run(self, request: Request, span: int) -> Completion:
         try:
@@ -100,9 +134,10 @@ class PlainRunner:
         tokens = torch.tensor([sequence.tokens[sequence.cached :]], device=self._model.device)
         last_only = {"logits_to_keep": 1} if "logits_to_keep" in self._parameters else {}
         with float32_head(self._model):
-            output = self._model(input_ids=tokens, use_cache=True, **sequence.cache, **last_only)
+            output = self._model(input_ids=tokens, use_cache=self._uses_cache, **sequence.cache, **last_only)
         sequence.cached = len(sequence.tokens)
-        sequence.cache = {name: output[name] for name in _CACHE_NAMES if name in self._parameters and name in output}
+        names = _CACHE_NAMES if self._uses_cache else ()
+        sequence.cache = {name: output[name] for name in names if name in self._parameters and name in output}
         return output.logits[0, -1].float(), tokens.shape[1]
 
     def _outdates_keys(self, sequence: _Sequence) -> bool:

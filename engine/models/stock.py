@@ -1,31 +1,44 @@
 """Runs an unchanged transformers model on a flat row of tokens, with the tree's attention in place of its own."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from prefixflow.engine.attention.backend import Attend, LayerKind, Scoring
 from prefixflow.engine.kv import KVPool, LayerShape
-from prefixflow.engine.models.config import STATE_LAYERS, sliding_window
+from prefixflow.engine.models.config import STATE_LAYERS
 from prefixflow.engine.models.head import float32_head
+from prefixflow.engine.models.masks import CannotShareError, Reach, describe_mask, reach_of
 from prefixflow.engine.models.model import Inputs
 from prefixflow.engine.models.recurrent import Mixers
 from prefixflow.engine.states import Segment
 
 _IMPLEMENTATION = "prefixflow"
-_LAYER_KINDS = {"full_attention", "sliding_attention"}
+_SURVEY = "prefixflow_survey"
+"""The same attention, for one call at start-up in which transformers also asks for masks."""
+_LAYER_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
 _PLAIN_LAYERS = {"mlp", "moe"}
-_HARMLESS_TENSORS = {"position_ids", "cache_position"}
+_HARMLESS_TENSORS = {"position_ids", "cache_position", "logits_to_keep"}
 
-_Layer = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
-"""Queries [tokens, heads, size], and keys and values [KV heads, tokens, size], to outputs [tokens, heads, size]."""
+_Layer = Callable[[Any, Tensor, Tensor, Tensor, Tensor | None, Scoring], Tensor]
+"""A module, its queries, keys and values, each [1, heads, tokens, size], and its mask, to [tokens, heads, size]."""
+_LAYER: ContextVar[_Layer] = ContextVar("layer")
+"""Not every model hands its own arguments down to its attention."""
 
 
-class CannotShareError(Exception):
-    """The model keeps state, or attends in a way, that the tree does not cover. The message says which."""
+class _Use(NamedTuple):
+    """How one call of attention uses the pool."""
+
+    layer: int
+    writes: bool
+    """False if it reads the keys and values of an earlier call."""
+    reach: Reach
 
 
 class StockModel:
@@ -35,14 +48,15 @@ class StockModel:
         known = _LAYER_KINDS | (STATE_LAYERS | _PLAIN_LAYERS if self.mixers else set())
         if other := sorted(set(getattr(config, "layer_types", None) or ()) - known):
             raise CannotShareError(f"it has {other[0]} layers")
-        if not (model.is_backend_compatible() or self.mixers):  # Most hybrids can take it, though they do not say so.
+        if not _may_take_attention(model):
             raise CannotShareError("its attention cannot be replaced")
         self._model = model
         self.kinds: list[LayerKind] = []
-        zero = torch.zeros(1, dtype=torch.int64, device=model.device)
-        with self.mixers.following([Segment(1)]):
-            self._call(zero, zero, zero, self._note_kind)
-        if len(self.kinds) < (1 if self.mixers else config.num_hidden_layers):
+        self._uses: list[_Use] = []
+        self._survey()
+        if not self._uses:
+            raise CannotShareError("it has no attention that can be replaced")
+        if not self.mixers and len(self._uses) < config.num_hidden_layers:
             raise CannotShareError("some of its layers are recurrent, in a way that cannot be continued")
 
     @property
@@ -51,25 +65,43 @@ class StockModel:
 
     def forward(self, inputs: Inputs, logit_rows: Tensor, pool: KVPool, attend: Attend) -> Tensor:
         tokens, positions, slots, segments = inputs
-        layers = iter(pool)
+        uses = iter(self._uses)
 
-        def layer(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-            kv = next(layers)
-            kv.write(slots, keys, values)
-            return attend(queries, kv, scoring)
+        def layer(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, how: Scoring) -> Tensor:
+            if mask is not None:
+                raise CannotShareError("it makes its own attention mask")
+            index, writes, (window, is_chunked) = next(uses)
+            if writes:
+                pool[index].write(slots, key[0], value[0])
+            queries = _tempered(module, query[0].transpose(0, 1), positions)
+            return attend(queries, pool[index], replace(how, window=window, is_chunked=is_chunked))
 
         with self.mixers.following(segments):
-            return self._call(tokens, positions, logit_rows, layer)
+            return self._call(_IMPLEMENTATION, tokens, positions, logit_rows, layer)
 
-    def _note_kind(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        shape = LayerShape(len(keys), keys.shape[-1], values.shape[-1])
-        self.kinds.append(LayerKind.of(queries.shape[1], shape, scoring))
-        return queries.new_zeros(*queries.shape[:2], values.shape[-1])
+    def _survey(self) -> None:
+        """Runs one token, to learn each layer's shape and reach, and whose keys and values it reads."""
+        written: dict[tuple[Tensor, Tensor, LayerKind, Reach], int] = {}  # Tensors are hashed by identity.
 
-    def _call(self, tokens: Tensor, positions: Tensor, logit_rows: Tensor, layer: _Layer) -> Tensor:
+        def layer(_: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, how: Scoring) -> Tensor:
+            reach, heads = reach_of(mask), query.shape[1]
+            shape = LayerShape(key.shape[1], key.shape[-1], value.shape[-1])
+            kind = LayerKind.of(heads, shape, replace(how, window=reach.window, is_chunked=reach.is_chunked))
+            index = written.setdefault((key, value, kind, reach), len(self.kinds))
+            if writes := index == len(self.kinds):
+                self.kinds.append(kind)
+            self._uses.append(_Use(index, writes, reach))
+            return query.new_zeros(query.shape[2], heads, shape.value_size)
+
+        zero = torch.zeros(1, dtype=torch.int64, device=self._model.device)
+        with self.mixers.following([Segment(1)]):
+            self._call(_SURVEY, zero, zero, zero, layer)
+
+    def _call(self, attention: str, tokens: Tensor, positions: Tensor, logit_rows: Tensor, layer: _Layer) -> Tensor:
         config = self._model.config.get_text_config()
         # Swapped for this call only, so that the model still works for whoever else holds it.
-        own, config._attn_implementation = config._attn_implementation, _IMPLEMENTATION
+        own, config._attn_implementation = config._attn_implementation, attention
+        token = _LAYER.set(layer)
         try:
             with float32_head(self._model):
                 output = self._model(
@@ -77,12 +109,28 @@ class StockModel:
                     position_ids=positions[None],
                     logits_to_keep=logit_rows,
                     use_cache=False,
-                    tree_layer=layer,
                 )
         finally:
+            _LAYER.reset(token)
             config._attn_implementation = own
         logits: Tensor = output.logits[0].float()
         return logits
+
+
+def _may_take_attention(model: PreTrainedModel) -> bool:
+    """Many of transformers' own models can without saying so, and the probe decides. Other code has to say so."""
+    is_own = type(model).__module__.startswith("transformers.")
+    return model.is_backend_compatible() or (is_own and "position_ids" in inspect.signature(model.forward).parameters)
+
+
+def _tempered(module: Any, queries: Tensor, positions: Tensor) -> Tensor:
+    """Llama 4 scales the queries of its NoPE layers by their place in the row, which is not their position here."""
+    if not getattr(module, "attn_temperature_tuning", False) or module.use_rope:
+        return queries
+    places = torch.stack([positions, torch.arange(len(positions), device=positions.device)])
+    wanted, given = ((places + 1) // module.floor_scale).float().log1p() * module.attn_scale + 1
+    tempered: Tensor = queries * (wanted / given)[:, None, None]
+    return tempered.to(queries.dtype)
 
 
 def _tree_attention(
@@ -92,23 +140,21 @@ def _tree_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    tree_layer: _Layer,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """The function that transformers calls, with each tensor [1, heads, tokens, size]."""
-    for name, option in {**options, "attention_mask": attention_mask}.items():
+    for name, option in options.items():
         if isinstance(option, Tensor) and name not in _HARMLESS_TENSORS:
             raise CannotShareError(f"its attention takes {name}")
-    layer: Any = module
-    if not options.get("is_causal", getattr(layer, "is_causal", True)):
+    if not options.get("is_causal", getattr(module, "is_causal", True)):
         raise CannotShareError("its attention is not causal")
-    # Some models leave the window to the mask, which transformers does not build for this back end.
-    window = options.get("sliding_window") or sliding_window(layer.config, layer.layer_idx)
-    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, window, softcap, s_aux)
-    return tree_layer(query[0].transpose(0, 1), key[0], value[0], scoring)[None], None
+    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap=softcap, sinks=s_aux)
+    return _LAYER.get()(module, query, key, value, attention_mask, scoring)[None], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _tree_attention)
+AttentionInterface.register(_SURVEY, _tree_attention)
+AttentionMaskInterface.register(_SURVEY, describe_mask)

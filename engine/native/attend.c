@@ -21,7 +21,7 @@ typedef struct {
     const int64_t *rows; /* The step's tokens that attend, in ascending order. Each gets a row of `out`. */
     const int64_t *positions;
     const Block *blocks;
-    int64_t row_count, block_count, query_stride, heads, kv_heads, key_size, value_size, capacity, window;
+    int64_t row_count, block_count, query_stride, heads, kv_heads, key_size, value_size, capacity, window, is_chunked;
     float scale, softcap;
 } Attention;
 
@@ -29,8 +29,13 @@ typedef struct {
     floats (*queries)[VECTORS], (*mixed)[VECTORS]; /* [key size] and [value size] */
     floats best[VECTORS], total[VECTORS];          /* Scores are in powers of two. */
     ints newest[VECTORS];                          /* Each query's position, or -1 outside the block at hand. */
+    ints reach[VECTORS];                           /* How many keys each query sees, its own included. */
     int64_t open_from, open_until;                 /* Every query sees the block's keys between these positions. */
 } Tile;
+
+INLINE int64_t oldest_seen(const Attention *a, int64_t position) {
+    return a->is_chunked ? position - position % a->window : position + 1 - a->window;
+}
 
 INLINE floats capped(floats scores, float cap) { return (2 * sigmoid(scores * (2 / cap)) - 1) * cap; }
 
@@ -55,12 +60,11 @@ INLINE void attend_chunk(const Attention *a, Tile *tile, int64_t slot, int64_t c
     for (int64_t key = 0; a->softcap && key < count; key++)
         for (int v = 0; v < vectors; v++) weights[key][v] = capped(weights[key][v], a->softcap * LOG2_E);
 
-    const uint32_t window = a->window;
     const bool is_open = tile->open_from <= position && position + count <= tile->open_until;
     for (int32_t key = 0; !is_open && key < count; key++)
         UNROLLED (int v = 0; v < vectors; v++) {
             /* Without a sign, the distance to a later key is larger than any window. */
-            ints is_seen = (bits)(tile->newest[first + v] - (position + key)) < window;
+            ints is_seen = (bits)(tile->newest[first + v] - (position + key)) < (bits)tile->reach[first + v];
             weights[key][v] = choose(is_seen, weights[key][v], splat(-INFINITY));
         }
 
@@ -103,13 +107,13 @@ static void attend_block(const Attention *a, Tile *tile, const Block *block, int
         }
     }
     const int lanes = last_lane + 1 - first_lane, first = first_lane / LANES, vectors = last_lane / LANES + 1 - first;
-    tile->open_from = latest + 1 - a->window;
+    tile->open_from = oldest_seen(a, latest);
     tile->open_until = lanes == count ? earliest + 1 : 0;
 
     const int64_t origin = kv_head * a->capacity + block->slot - block->position;
     const int64_t end = MIN(block->position + block->length, latest + 1);
     const Block *after = MIN(block + 1, a->blocks + a->block_count - 1);
-    for (int64_t at = MAX(block->position, earliest + 1 - a->window); at < end; at += CHUNK) {
+    for (int64_t at = MAX(block->position, oldest_seen(a, earliest)); at < end; at += CHUNK) {
         const int64_t keys = MIN(CHUNK, end - at);
         const int64_t next = at + CHUNK < end ? origin + at + CHUNK : kv_head * a->capacity + after->slot;
         if (vectors == 1) attend_chunk(a, tile, origin + at, keys, at, next, first, 1);
@@ -129,6 +133,7 @@ static void attend_tile(const Attention *a, int64_t kv_head, int64_t first_query
     for (int lane = 0; lane < count; lane++) {
         const int64_t head = kv_head * group + (first_query + lane) % group;
         tokens[lane] = a->rows[(first_query + lane) / group];
+        ((int32_t *)tile.reach)[lane] = a->positions[tokens[lane]] + 1 - oldest_seen(a, a->positions[tokens[lane]]);
         const float *query = a->queries + tokens[lane] * a->query_stride + head * a->key_size;
         for (int64_t i = 0; i < a->key_size; i++) queries[i][lane] = query[i] * (a->scale * LOG2_E);
         best[lane] = a->sinks ? a->sinks[head] * LOG2_E : -1e30f;

@@ -60,6 +60,7 @@ def made_up_layer(
         window=_WINDOW if kind.has_window else None,
         softcap=_SOFTCAP if kind.has_softcap else None,
         sinks=normal(kind.heads) + math.log(_WINDOW) if kind.has_sinks else None,
+        is_chunked=kind.has_chunks,
     )
     return normal(len(step.tokens), kind.heads, kind.shape.key_size), kv, scoring
 

@@ -63,7 +63,7 @@ def assert_matches_transformers(
     engine: Engine, model, prompts, max_tokens: int = 4, tolerance: float = TOLERANCE
 ) -> list[Completion]:
     """Decode all prompts together, and compare each row of logits and each greedy token."""
-    recorders = [Recorder(max_tokens, model.config.vocab_size) for _ in prompts]
+    recorders = [Recorder(max_tokens, model.config.get_text_config().vocab_size) for _ in prompts]
     completions = drain(engine, (Request(id, np.int32(prompt), recorders[id]) for id, prompt in enumerate(prompts)))
     for prompt, recorder, completion in zip(prompts, recorders, completions, strict=True):
         assert completion.error is None

@@ -18,6 +18,7 @@ LAYERS = {
     "a KV head each": (LayerShape(4, 8, 8), Scoring(0.4)),
     "window of one": (LayerShape(2, 8, 8), Scoring(0.4, window=1)),
     "window": (LayerShape(2, 8, 8), Scoring(0.4, window=37)),
+    "chunks": (LayerShape(2, 8, 8), Scoring(0.4, window=37, is_chunked=True)),
     "soft cap": (LayerShape(2, 8, 8), Scoring(0.4, softcap=1.5)),
     "sinks": (LayerShape(2, 8, 8), Scoring(0.4, sinks=SINKS)),
     "narrow values": (LayerShape(2, 8, 4), Scoring(0.4)),
@@ -31,7 +32,7 @@ def assert_equals_reference(seed, layers, dtype, device):
     for shape, scoring in layers:
         queries, kv = random_layer(step, filled, shape, dtype, device)
         sinks = None if scoring.sinks is None else scoring.sinks.to(device)
-        on_device = Scoring(scoring.scale, scoring.window, scoring.softcap, sinks)
+        on_device = Scoring(scoring.scale, scoring.window, scoring.softcap, sinks, scoring.is_chunked)
         expected = ReferenceAttention(step)(queries, kv, on_device)
         torch.testing.assert_close(attend(queries, kv, on_device), expected, atol=TOLERANCE[dtype], rtol=0)
 

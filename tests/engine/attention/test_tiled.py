@@ -34,6 +34,7 @@ LAYERS = {
     "a group wider than a narrow tile": (17, 1, {}),
     "window of one": (2, 1, {"window": 1}),
     "window": (2, 1, {"window": 37}),
+    "chunks": (2, 1, {"window": 37, "is_chunked": True}),
     "soft cap": (2, 1, {"softcap": 1.5}),
     "sinks": (4, 2, {"sinks": True}),
     "everything": (3, 1, {"window": 9, "softcap": 1.5, "sinks": True}),

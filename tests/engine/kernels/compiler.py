@@ -44,6 +44,7 @@ def launch_layer(card, heads, kv_heads, size, dtype, features):
         window=100 if "window" in features else None,
         softcap=30.0 if "softcap" in features else None,
         sinks=numbers(heads) if "sinks" in features else None,
+        is_chunked="chunks" in features,
     )
     plan = TilePlan(indices(1, ITEM_FIELDS), indices(1, ITEM_FIELDS), indices(TOKENS + 1), indices(TOKENS))
     for kernel in Kernel.candidates(heads, kv_heads, size, dtype, card):

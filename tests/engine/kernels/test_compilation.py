@@ -17,7 +17,7 @@ SHARED_BYTES = {75: 64 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 WIDE_PRODUCT = {86: "mma.sync", 90: "wgmma.mma_async"}
 LAYERS = [
     "32,8,64,bfloat16",
-    "32,32,80,float16,window",
+    "32,32,80,float16,window,chunks",
     "32,1,96,float16,window,sinks",
     "32,8,128,bfloat16,fused",
     "8,4,256,bfloat16,softcap",

@@ -19,6 +19,7 @@ from tests.engine.oracle import (
     kv_memory_for,
 )
 from tests.engine.workloads import least_computed, random_prompts
+from tests.families import FAMILIES
 from tests.tiny import build_model
 
 MIXED_LAYERS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
@@ -35,6 +36,7 @@ ARCHITECTURES = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "phimoe": {"num_local_experts": 4, "sliding_window": 6},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **MIXED_LAYERS},
+    **{name: FAMILIES[name] for name in ("llama4_text", "gemma4_text", "ministral3", "deepseek_v3")},
 }
 FUSED = ["llama", "qwen2", "qwen3", "mistral"]
 FORWARDS = [(name, "stock") for name in ARCHITECTURES] + [(name, "fused") for name in FUSED]
@@ -131,6 +133,11 @@ def test_a_window_in_the_config_of_a_model_without_one_is_ignored():
     engine = Engine(model, kv_memory=2**20)
     assert engine.attention == "native"
     assert_matches_transformers(engine, model, [list(range(30))])
+
+
+def test_layers_that_share_keys_and_values_hold_them_once():
+    model = build_model("gemma4_text", **FAMILIES["gemma4_text"])
+    assert kv_memory_for(model, 1) == 4 * 2 * 2 * (8 + 16)
 
 
 def test_logits_are_made_only_where_they_are_read(llama):

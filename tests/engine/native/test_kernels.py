@@ -31,6 +31,7 @@ LAYERS = {
     "large heads": (2, LayerShape(1, 576, 512), {"scale": 0.04}),
     "window of one": (2, LayerShape(1, 8, 8), {"window": 1}),
     "window": (2, LayerShape(1, 8, 8), {"window": 170}),
+    "chunks": (2, LayerShape(1, 8, 8), {"window": 37, "is_chunked": True}),
     "everything": (4, LayerShape(2, 10, 7), {"window": 9, "softcap": 1.5, "sinks": torch.tensor([-1.0, 0, 2, 4])}),
 }
 
