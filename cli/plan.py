@@ -76,9 +76,8 @@ def _print_plan(planned: Mapping[str, Any]) -> None:
         [Column("task"), Column("requests", justify="right"), Column("prompt tokens", justify="right")],
     )
     _print_tree(planned["tree"])
-    if memory := planned["kv_bytes"]:
-        least, full = (f"{math.ceil(memory[key] / 1e6):,} MB" for key in ("least", "full_batch"))
-        print_text(f"KV memory: at least {least}, and {full} for a full batch. Many labels need more.\n")
+    if footprint := planned["footprint"]:
+        print_text(f"{_path(footprint)}\n{_memory(footprint, planned['kv_bytes'])}\n")
     if planned["tokenizer"] != "model":
         print_text(f"The job names no model, so tokens are counted by: {planned['tokenizer']}.\n")
     print_prices(planned.get("prices", ()))
@@ -100,6 +99,33 @@ def _print_plan(planned: Mapping[str, Any]) -> None:
         logger.warning("%s (%s)", warning["message"], warning["code"])
     for shown in planned.get("prompts", ()):
         print_text(_prompt(shown))
+
+
+def _path(model: Mapping[str, Any]) -> str:
+    if model["shares"] is None:
+        return f"Only the loaded model can tell whether it shares prefixes, so no reuse is counted ({model['reason']})."
+    if not model["shares"]:
+        return f"The model cannot share prefixes: {model['reason']}. Requests run one at a time through transformers."
+    limit = f" Requests of over {longest:,} tokens run alone." if (longest := model["shares_up_to"]) else ""
+    return f"The model shares prefixes, on the {model['forward']} forward.{limit}"
+
+
+def _memory(model: Mapping[str, Any], kv: Mapping[str, int]) -> str:
+    lines = []
+    if weights := model["weight_bytes"]:
+        packed = f" unpacked, and less where {method} stays packed" if (method := model["quantization"]) else ""
+        lines.append(f"Weights: {_size(weights)}{packed}.")
+    state = f" Recurrent state: {_size(size)} a sequence." if (size := model["state_bytes"]) else ""
+    lines.append(f"KV: {_size(model['kv_bytes_per_token'])} a token.{state}")
+    name, least, full = "KV and state memory" if state else "KV memory", _size(kv["least"]), _size(kv["full_batch"])
+    batch = f"at least {least}, and {full} for a full batch" if model["shares"] else f"{least} for the longest request"
+    return "\n".join([*lines, f"{name}: {batch}. Many labels need more."])
+
+
+def _size(count: int) -> str:
+    """Rounded up, so that it is enough as `--kv-memory`."""
+    unit, size = ("MB", 1e6) if count >= 1e7 else ("kB", 1e3) if count >= 1e4 else ("bytes", 1)
+    return f"{math.ceil(count / size):,} {unit}"
 
 
 def _print_places(title: str, places: Sequence[Mapping[str, str]]) -> None:

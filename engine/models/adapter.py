@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from copy import deepcopy
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -63,12 +64,20 @@ class Adapter:
         """Changes `model`: its weights where merging is exact, or else its layers."""
         try:
             tuned = _load(model, str(self.folder))
-            merges = _merges_exactly(model) and not tuned.active_peft_config.lora_bias
+            merges = _merges_exactly(model, tuned)
             adapted: PreTrainedModel = tuned.merge_and_unload(safe_merge=True) if merges else tuned.get_base_model()
         except Exception as error:  # The file format, peft and torch each raise their own kind.
             cause = textwrap.shorten(str(error), 400)  # It may list every tensor.
             raise EngineError(f"cannot load adapter {self.name} into {model.name_or_path}: {cause}") from error
         return adapted
+
+    def would_merge(self, model: PreTrainedModel) -> bool:
+        """Reads no weights, so `model` may be on the meta device. It stays as it is."""
+        from peft import LoraConfig, PeftModel
+
+        twin = deepcopy(model)
+        config = LoraConfig.from_pretrained(str(self.folder))
+        return _merges_exactly(twin, PeftModel(twin, config, low_cpu_mem_usage=True))
 
 
 def has_adapter_layers(module: nn.Module) -> bool:
@@ -125,9 +134,9 @@ def _fit_vocabulary(model: PreTrainedModel, weights: dict[str, torch.Tensor]) ->
         model.resize_token_embeddings(rows[0], mean_resizing=False)
 
 
-def _merges_exactly(model: PreTrainedModel) -> bool:
+def _merges_exactly(model: PreTrainedModel, tuned: Any) -> bool:
     """Fewer bits would round much of a small update away, and an update to tied weights would reach both uses."""
-    if model.dtype != torch.float32 or getattr(model, "is_quantized", False):
+    if model.dtype != torch.float32 or getattr(model, "is_quantized", False) or tuned.active_peft_config.lora_bias:
         return False
     ends: list[Any] = [model.get_input_embeddings(), model.get_output_embeddings()]
     return not (getattr(model.config, "tie_word_embeddings", False) and any(map(has_adapter_layers, ends)))

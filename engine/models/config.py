@@ -58,12 +58,14 @@ def sliding_window(config: PreTrainedConfig, layer: int) -> int | None:
 
 
 def kv_elements_per_token(config: PreTrainedConfig) -> int:
-    """For planning, from the usual keys. The engine takes the true shapes from the model itself."""
+    """A guess from the usual keys. The engine takes the true shapes from the model itself."""
     text = config.get_text_config()
-    if not (heads := getattr(text, "num_attention_heads", 0)):
-        return 0
-    size = getattr(text, "head_dim", None) or text.hidden_size // heads
-    return int(2 * text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * size)
+    elements = 0
+    for layer in text.per_layer_config if hasattr(text, "num_hidden_layers") else ():
+        if heads := getattr(layer, "num_attention_heads", 0):
+            size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+            elements += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * size
+    return elements
 
 
 def end_tokens(model: PreTrainedModel) -> frozenset[int]:

@@ -28,6 +28,7 @@ def can_fuse(model: PreTrainedModel) -> bool:
         and model.config.hidden_act == "silu"
         and rotary_switch(model.config) is None
         and not has_adapter_layers(model)
+        and not getattr(model, "is_quantized", False)  # compressed-tensors rounds the inputs of plain layers.
         and all(type(layer) is nn.Linear for name, layer in model.named_modules() if name.endswith(("_proj", "_head")))
     )
 

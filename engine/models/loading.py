@@ -25,6 +25,7 @@ from prefixflow.engine.errors import EngineError
 from prefixflow.engine.models.adapter import Adapter
 from prefixflow.engine.models.config import stretch_window
 from prefixflow.engine.models.options import ModelOptions
+from prefixflow.engine.models.quantization import quantization_method, require_packages, stored_quantization
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _NO_OPTIONS = ModelOptions()
@@ -89,7 +90,7 @@ def load_config(name: str | Path, revision: str | None, options: ModelOptions = 
     brings_code = options.hub["trust_remote_code"] and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
     if not (brings_code or _is_decoder(config)):
         raise EngineError(f"model {name} is of type {config.model_type}, which is not a decoder-only language model")
-    quantization = getattr(config, "quantization_config", None)
+    quantization = stored_quantization(config)
     # transformers would skip an unknown method and read the packed numbers as weights.
     if quantization and not (quantization.get("quant_method") and AutoHfQuantizer.supports_quant_method(quantization)):
         method = quantization.get("quant_method", "an unnamed method")
@@ -110,10 +111,9 @@ def load_model(
     config = load_config(name, revision, options)
     precision = dtype if isinstance(dtype, torch.dtype) else choose_dtype(dtype, device, config)
     tuning = None if adapter is None else Adapter.find(adapter, options.token)
-    asked = options.weights.get("quantization_config")
-    quantization = getattr(config, "quantization_config", None) or (asked and asked.to_dict())
-    method = quantization and quantization["quant_method"]
-    described = f"{name} (quantized with {getattr(method, 'value', method)})" if quantization else name
+    if quantization := quantization_method(config, options):
+        require_packages(name, quantization)
+    described = f"{name} (quantized with {quantization})" if quantization else name
     # Quantized weights cannot be moved once loaded. Others go without a device map, which needs another package.
     placement: dict[str, Any] = {"device_map": device} if quantization else {}
     try:
@@ -128,7 +128,7 @@ def load_model(
         )
         model, report = found
         if not tuning:  # An adapter may have tensors for a tower too.
-            _drop_towers(model)
+            drop_towers(model)
         loaded: PreTrainedModel = model if quantization else model.to(device)
     except Exception as error:  # Each file format and quantizer raises its own kind.
         raise EngineError(f"cannot load model {described}: {error}") from error
@@ -138,7 +138,7 @@ def load_model(
         # The weights may still be mapped from their files, and would change if someone saved another model over those.
         for tensor in (*loaded.parameters(), *loaded.buffers()):
             tensor.data = tensor.data.clone()
-    return _drop_towers(tuning.apply(loaded)) if tuning else loaded
+    return drop_towers(tuning.apply(loaded)) if tuning else loaded
 
 
 def auto_class(config: PreTrainedConfig) -> Any:
@@ -149,7 +149,7 @@ def auto_class(config: PreTrainedConfig) -> Any:
     return AutoModelForImageTextToText if needs_tower else AutoModelForCausalLM
 
 
-def _drop_towers(model: PreTrainedModel) -> PreTrainedModel:
+def drop_towers(model: PreTrainedModel) -> PreTrainedModel:
     """Text never passes through the encoders of images and sound."""
     for modality in ("image", "audio"):
         if model.get_encoder(modality) not in (model, None):

@@ -24,7 +24,7 @@ def describe_mask(
     """What transformers calls to build a mask. Gives one that hides nothing, and that `reach_of` can read."""
     query = 2 * (local_size or _FAR)
     keys = torch.arange(query + 2, device=device)
-    sees = mask_function(keys[0], keys[0], keys[query], keys)
+    sees = mask_function(keys[:1], keys[:1], keys[query, None], keys)
     oldest = {Reach(): 0}
     if local_size:
         oldest |= {Reach(local_size): query - local_size + 1, Reach(local_size, is_chunked=True): query}

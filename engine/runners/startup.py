@@ -16,6 +16,7 @@ from prefixflow.engine.attention.native import NativeAttention
 from prefixflow.engine.attention.portable import PortableAttention
 from prefixflow.engine.attention.tile_shapes import Kernel
 from prefixflow.engine.errors import EngineError
+from prefixflow.engine.footprint import divide_memory
 from prefixflow.engine.kv import KVPool, LayerShape, make_pool, slot_bytes
 from prefixflow.engine.memory import is_out_of_memory
 from prefixflow.engine.models.fused import FusedModel, can_fuse
@@ -66,7 +67,9 @@ class Startup:
         self._source, self._attention = model, attention
         self._device, self._dtype = model.device, model.dtype
         self._tries_triton = attention == "triton" or (attention == "auto" and self._device.type in _TRITON_DEVICES)
-        self._probe = Probe(model.config.get_text_config().vocab_size, model.dtype)
+        # Quantized layers may round their inputs to 16 bits or fewer, whatever the model's dtype.
+        rounds_as = torch.bfloat16 if getattr(model, "is_quantized", False) else model.dtype
+        self._probe = Probe(model.config.get_text_config().vocab_size, rounds_as)
         self._rounding = 0.0
         """The error of this model's logits on the probe that is known to be rounding alone."""
 
@@ -91,8 +94,7 @@ class Startup:
             kv_memory, max_tokens = self._measure(partial(self._runner, model, backend), max_tokens, max_reads)
         size, most_states = slot_bytes(_shapes(model), self._dtype), None
         if isinstance(model, StockModel) and model.mixers:
-            kv_memory //= 2  # The other half is for states, each of which exists twice while a step moves it on.
-            most_states = kv_memory // (2 * model.mixers.state_bytes)
+            kv_memory, most_states = divide_memory(kv_memory, model.mixers.state_bytes)
         try:
             eager = self._runner(model, backend, kv_memory // size)
         except RuntimeError as error:
@@ -141,7 +143,7 @@ class Startup:
             raise EngineError(f"{type(self._source).__name__} overflows in float16: use --dtype bfloat16 or float32")
         model = build(self._source)
         error = self._probe.error(self._runner(model, backend, 0), expected)
-        if not (error <= TOLERANCE[self._dtype] or (math.isfinite(error) and self._agrees_in_float32(model))):
+        if not (error <= TOLERANCE[self._probe.dtype] or (math.isfinite(error) and self._agrees_in_float32(model))):
             raise ArithmeticError("its logits on a shared prefix differ from its own")
         if isinstance(model, StockModel) and model.mixers:  # A single token takes another way through them.
             probe = replace(self._probe, suffix=1)

@@ -20,7 +20,7 @@ from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.failures import Failures
 from prefixflow.pipeline.planning.planner import Counts, RoundPlan, first_round
 from prefixflow.pipeline.planning.row_state import Waiting
-from prefixflow.pipeline.planning.traffic import Traffic
+from prefixflow.pipeline.planning.sharing import kv_bytes, reused_tokens
 from prefixflow.pipeline.prices.catalog import load_prices
 from prefixflow.pipeline.prices.forecast import forecast, provider_chats
 from prefixflow.pipeline.prompts.provider import ProviderChat, RoughTokenizer
@@ -29,8 +29,6 @@ from prefixflow.pipeline.run.checked_job import check_job, models_of
 from prefixflow.pipeline.tasks.prompt import Prompt
 
 logger = logging.getLogger(__name__)
-
-_FULL_BATCH = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,15 +45,17 @@ class Plan:
     skipped_tokens: int
     """Those of requests that are stored, or repeat another."""
     computed_tokens: int
-    """The least that any engine must compute: the other requests' prefix tree, or with caching off every token."""
+    """The other requests' prefix tree, or every token of theirs with caching off or a model that cannot share."""
     tokenizer: str
     """What counted them: `model`, or for a job without one `tiktoken` or `estimate`."""
     layout: str | None
     tasks: list[dict[str, Any]]
     tree: list[dict[str, Any]]
     """The shared nodes that save most, depth first."""
+    footprint: dict[str, Any] | None
+    """Whether the model `shares`, its `forward`, and its `weight_bytes`, `kv_bytes_per_token` and `state_bytes`."""
     kv_bytes: dict[str, int] | None
-    """The `least` KV memory with which every request runs, and what a `full_batch` takes."""
+    """The `least` memory for KV and states with which every request runs, and what a `full_batch` takes."""
     overflow: list[dict[str, Any]]
     """The rows that do not fit the window, by `task` and by the `action` that will be taken."""
     estimated_later_tokens: int
@@ -111,7 +111,7 @@ def plan_job(
     uses_cache = given.cache == "all" and has_model
     with closing(ResultCache(job, builder, checked.cache_settings)) if uses_cache else nullcontext() as cache:
         plan, failures = first_round(builder, cache.sources(0) if cache else ())
-    counts, traffic = plan.counts, plan.traffic
+    counts, traffic, footprint = plan.counts, plan.traffic, builder.model.footprint
     for slip in counts.schemas.slips():
         logger.warning("%s", slip)
     left = traffic.only(~plan.is_skipped[traffic.order])
@@ -141,12 +141,13 @@ def plan_job(
         failed_rows=failures.rows,
         prompt_tokens=counts.prompt_tokens.total(),
         skipped_tokens=int(traffic.length.sum() - left.length.sum()),
-        computed_tokens=int(left.length.sum() - (0 if given.cache == "off" else left.shared.sum())),
+        computed_tokens=int(left.length.sum()) - (0 if given.cache == "off" else reused_tokens(left, footprint)),
         tokenizer="model" if has_model else "tiktoken" if chats else "estimate",
         layout=job.chosen_layout if job.tasks else None,
         tasks=[_task(name, counts) for name in checked.tasks.columns],
-        tree=plan.tree,
-        kv_bytes=_kv_bytes(traffic, per_token) if (per_token := builder.model.kv_bytes_per_token) is not None else None,
+        tree=plan.tree if footprint is None or footprint.shares else [],
+        footprint=asdict(footprint) if footprint else None,
+        kv_bytes=kv_bytes(traffic, footprint) if footprint else None,
         overflow=[{"task": task, "action": action, "rows": rows} for (task, action), rows in counts.overflows.items()],
         estimated_later_tokens=counts.note_tokens + counts.waiting_tokens,
         only_validated=counts.schemas.only_validated(),
@@ -161,10 +162,6 @@ def plan_job(
 def _task(name: str, counts: Counts) -> dict[str, Any]:
     known = {"task": name, "requests": counts.requests[name], "prompt_tokens": counts.prompt_tokens[name]}
     return known | ({"estimated_later_requests": counts.waiting[name]} if counts.waiting[name] else {})
-
-
-def _kv_bytes(traffic: Traffic, per_token: int) -> dict[str, int]:
-    return {"least": traffic.kv_tokens(1) * per_token, "full_batch": traffic.kv_tokens(_FULL_BATCH) * per_token}
 
 
 def _prompts_of(builder: RequestBuilder, index: int) -> list[dict[str, Any]]:

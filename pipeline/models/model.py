@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from prefixflow.engine.footprint import Footprint
 from prefixflow.pipeline.models.folder import ModelFolder
 from prefixflow.pipeline.prompts.chat import ChatFormat
 
@@ -25,7 +26,8 @@ class Model:
     """It can share a prefix only where it is told beforehand that prompts part."""
     holds_kv: bool = False
     """It can keep a prompt's KV for the requests that wait for its answer."""
-    kv_bytes_per_token: int | None = None
+    footprint: Footprint | None = None
+    """Whether it shares, and the memory that it takes. None if it runs out of sight."""
     device: str | None = None
     dtype: str | None = None
     adapter: str | None = None

@@ -3,6 +3,8 @@ import subprocess
 import sys
 
 from prefixflow.pipeline import plan_job
+from tests.families import RECURRENT
+from tests.tiny import save_model
 
 
 def test_json_is_the_plan_alone_and_needs_no_prefect(request_table, tiny_model):
@@ -21,6 +23,18 @@ def test_show_prints_the_prompt_line_for_line(prefixflow, request_table, tiny_mo
     assert status == 0
     assert f"<|im_start|>user\n{long_line}\n[/b]\t\\x1b[2J<|im_end|>" in out
     assert "1 will fail" in out
+
+
+def test_it_says_how_the_model_will_run_and_what_memory_it_takes(prefixflow, request_table, tmp_path):
+    def printed(family, **settings):
+        model = save_model(tmp_path / family, model_type=family, **settings)
+        return prefixflow("plan", request_table("One.", "Two."), "--model", model, "--dtype", "float32").out
+
+    hybrid, alone = printed("lfm2", **RECURRENT["lfm2"]), printed("bloom")
+    assert "shares prefixes, on the stock forward" in hybrid
+    assert "KV: 128 bytes a token. Recurrent state: 768 bytes a sequence." in hybrid
+    assert "cannot share prefixes: its attention cannot be replaced" in alone
+    assert "save most" not in alone
 
 
 def test_a_row_past_the_end_exits_2(prefixflow, request_table, tiny_model):

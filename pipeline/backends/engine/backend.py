@@ -36,7 +36,8 @@ class EngineBackend:
     def answer_alone(self, requests: list[Request]) -> list[Answer]:
         """The engine lives for this call alone, so that the run's own finds the memory free."""
         longest = max(request.length + request.max_tokens for request in requests)
-        memory = _ALONE_AT_ONCE * longest * (self.model.kv_bytes_per_token or 0)
+        assert self.model.footprint
+        memory = self.model.footprint.kv_memory(_ALONE_AT_ONCE * longest, states=_ALONE_AT_ONCE)
         answer = partial(_answer_all, replace(self.checkpoint.settings, share=False, kv_memory=memory), requests)
         if not self._isolates:
             return answer()

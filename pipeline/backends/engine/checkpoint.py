@@ -53,9 +53,10 @@ class Checkpoint:
         from transformers.utils.hub import cached_file
 
         from prefixflow.engine.models.adapter import Adapter
-        from prefixflow.engine.models.config import context_window, is_recurrent, kv_elements_per_token
+        from prefixflow.engine.models.config import context_window, is_recurrent
         from prefixflow.engine.models.loading import check_attention, choose_device, choose_dtype, load_config
         from prefixflow.engine.models.options import ModelOptions
+        from prefixflow.engine.models.weightless import find_footprint
 
         given = job.model_options
         if not (own or given.get("local_files_only")) and is_only_on_disk(name, revision, given.get("token")):
@@ -101,7 +102,7 @@ class Checkpoint:
             workers=options.workers,
             uses_branch_points=is_recurrent(config),
             holds_kv=options.cache != "off",
-            kv_bytes_per_token=kv_elements_per_token(config) * precision.itemsize,
+            footprint=find_footprint(config, loading, place, precision, tuning),
             device=str(place),
             dtype=str(precision).removeprefix("torch."),
             adapter=tuning.name if tuning else None,

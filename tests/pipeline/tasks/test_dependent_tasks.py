@@ -39,7 +39,7 @@ def apart(job_of, run):
 
 
 def slot_bytes(job):
-    return next(iter(check_job(job, Options.of()).backends().values())).model.kv_bytes_per_token
+    return next(iter(check_job(job, Options.of()).backends().values())).model.footprint.kv_bytes_per_token
 
 
 @pytest.mark.parametrize(("share", "options"), [(2, {}), (0.1, {}), (0.1, {"shard_rows": 7, "cache": "all"})], ids=str)
