@@ -1,5 +1,7 @@
 """Settings that make a tiny model of each family, for `tests.tiny.build_model`."""
 
+from tests.tiny import SIZES
+
 _DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 _DELTA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -56,3 +58,10 @@ WITH_TOWER = {
     "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_TOWER),
 }
 """For each kind of checkpoint: the family of its text model, and the settings of its vision tower."""
+
+
+def with_tower(checkpoint, **text_settings):
+    """The settings of a checkpoint's whole config."""
+    text, tower = WITH_TOWER[checkpoint]
+    settings = SIZES | FAMILIES[text] | {"model_type": text} | text_settings
+    return {"text_config": settings, "vision_config": dict(tower), "tie_word_embeddings": False}

@@ -1,7 +1,8 @@
 """Runs an unchanged transformers model on a flat row of tokens, with the tree's attention in place of its own."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -57,7 +58,7 @@ class StockModel:
         if not self._uses:
             raise CannotShareError("it has no attention that can be replaced")
         if not self.mixers and len(self._uses) < config.num_hidden_layers:
-            raise CannotShareError("some of its layers are recurrent, in a way that cannot be continued")
+            raise CannotShareError("some of its layers neither attend nor keep a state that can be continued")
 
     @property
     def kv_shapes(self) -> list[LayerShape]:
@@ -94,7 +95,7 @@ class StockModel:
             return query.new_zeros(query.shape[2], heads, shape.value_size)
 
         zero = torch.zeros(1, dtype=torch.int64, device=self._model.device)
-        with self.mixers.following([Segment(1)]):
+        with self.mixers.following([Segment(1)]), _text_masks(self._model.config.get_text_config()):
             self._call(_SURVEY, zero, zero, zero, layer)
 
     def _call(self, attention: str, tokens: Tensor, positions: Tensor, logit_rows: Tensor, layer: _Layer) -> Tensor:
@@ -121,6 +122,19 @@ def _may_take_attention(model: PreTrainedModel) -> bool:
     """Many of transformers' own models can without saying so, and the probe decides. Other code has to say so."""
     is_own = type(model).__module__.startswith("transformers.")
     return model.is_backend_compatible() or (is_own and "position_ids" in inspect.signature(model.forward).parameters)
+
+
+@contextmanager
+def _text_masks(config: Any) -> Iterator[None]:
+    """Gemma 4 lets an image's tokens see each other. Text has none, but such a mask cannot be read past its row."""
+    if getattr(config, "use_bidirectional_attention", None) != "vision":
+        yield
+        return
+    config.use_bidirectional_attention = None
+    try:
+        yield
+    finally:
+        config.use_bidirectional_attention = "vision"
 
 
 def _tempered(module: Any, queries: Tensor, positions: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from prefixflow.engine.models.config import kv_elements_per_token
 from prefixflow.engine.models.loading import auto_class, load_config
 from tests.engine.oracle import assert_matches_transformers, own_logprobs
 from tests.engine.workloads import least_computed
-from tests.families import FAMILIES
+from tests.families import FAMILIES, WITH_TOWER, with_tower
 from tests.tiny import SIZES, random_model
 
 ASKED = os.environ.get("ARCHITECTURES", "")
@@ -48,6 +48,17 @@ SMALL = {
     r"use_mamba_kernels": False,
 }
 """By the names that configs give them. Whatever depends on length is shorter than the prompts."""
+SPECIAL = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 32}},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2_moe": {"layer_types": 2 * ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 8},
+    "roc_bert": {"shape_vocab_size": 8, "pronunciation_vocab_size": 8},
+    "xmod": {"default_language": "en_XX"},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},
+}
 
 
 def shrunk(config, keeps_kinds):
@@ -69,8 +80,10 @@ def shrunk(config, keeps_kinds):
 def tiny_model_of(model_type):
     """None if no settings give a small model that transformers itself can run."""
     tries = [SIZES | FAMILIES[model_type]] if model_type in FAMILIES else []
+    tries += [with_tower(model_type)] if model_type in WITH_TOWER else []
     with suppress(Exception):
-        tries += [shrunk(AutoConfig.for_model(model_type), keeps_kinds) for keeps_kinds in (True, False)]
+        default, special = AutoConfig.for_model(model_type), SPECIAL.get(model_type, {})
+        tries += [shrunk(default, keeps_kinds) | special for keeps_kinds in (True, False)]
         # Some families split a head between several rotary sections, or need it wider for another reason.
         tries += [each | {"head_dim": size} for size in (32, 128, 256) for each in tries[:1]]
     has_tower = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -82,6 +95,8 @@ def tiny_model_of(model_type):
                 outline = auto.from_config(config)
             if sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers())) <= MOST_WEIGHTS:
                 model = random_model(config, auto=auto)
+                if (padding := getattr(model.get_input_embeddings(), "padding_idx", None)) is not None:
+                    model.get_input_embeddings().weight.data[padding] = 0  # As some families set it when they load.
                 if own_logprobs(model, range(3, 40)).isfinite().all():
                     return model
     return None
@@ -89,13 +104,10 @@ def tiny_model_of(model_type):
 
 def outcome(model_type, folder, caplog):
     model = tiny_model_of(model_type)
+    if model is None:
+        return "not built tiny", ""
+    model.save_pretrained(folder)
     try:
-        if model is None:
-            with suppress(ValueError, TypeError):
-                AutoConfig.for_model(model_type).save_pretrained(folder)
-                load_config(folder, None)
-            return "not built tiny", ""
-        model.save_pretrained(folder)
         engine = Engine(folder, device="cpu", kv_memory=2**22, step_tokens=32)
     except EngineError as error:
         assert model_type in str(error) or type(model).__name__ in str(error)
