@@ -52,7 +52,7 @@ class Engine:
         kv_memory: The size of the KV pool in bytes. By default it is sized from free memory.
         share: False reuses nothing, with the same batching.
         attention: `portable`, `native` (CPU), `triton` (GPU), or `auto` for the fastest that works at start-up.
-        fuse: False runs the stock transformers model even where the fused forward could.
+        fuse: False runs the stock transformers model as it is, neither fused nor with packed products.
         step_tokens: The most tokens in one forward pass.
         prefixes: A store from which prefixes are loaded, and to which each request's `keep` is offered.
     """
@@ -105,7 +105,7 @@ class Engine:
         self.attention = setup.attention if setup else "transformers"
         """The attention back end that runs."""
         self.forward = setup.forward if setup else "stock"
-        """`stock`, `fused`, or `graphs`, which is fused and captured."""
+        """`stock`, `fused`, or `graphs`, which is either of them, captured."""
         # Only kept if it can be needed, since the fused forward may have its own copy of the weights.
         self._plain = PlainRunner(model) if setup is None or self._rotary_switch else None
         if self._plain and setup is None:
