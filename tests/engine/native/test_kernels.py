@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 from prefixflow.engine import Engine
 from prefixflow.engine.attention.backend import Scoring
@@ -69,7 +69,8 @@ def test_products_equal_torchs_and_write_no_other_row(ending, in_16_bits):
         before = torch.randn(count + 1, packed.width)
         packed(rows, out := before.clone())
         first, second = (layer.double()(rows[:, :inputs].double()).float() for layer in layers)
-        expected = silu(first) * second if ending == Ending.GATE else torch.cat([first, second], dim=1)
+        gates = {Ending.GATE: silu(first), Ending.GELU_GATE: gelu(first, approximate="tanh")}
+        expected = gates[ending] * second if ending in gates else torch.cat([first, second], dim=1)
         width = expected.shape[1]
         expected += before[:count, :width] if ending == Ending.ADD else 0
         torch.testing.assert_close(out[:count, :width], expected, atol=5e-5, rtol=1e-5)
