@@ -78,7 +78,7 @@ def check_attention(name: str, device: torch.device) -> None:
 
 def load_config(name: str | Path, revision: str | None, options: ModelOptions = _NO_OPTIONS) -> PreTrainedConfig:
     """The model's config, if it is one that can be run. Loads no weights."""
-    if str(name).startswith((".", "/", "~")) and not Path(name).is_dir():
+    if str(name).startswith((".", "/", "~")) and not Path(name).exists():
         raise EngineError(f"cannot load model {name}: there is no such folder")
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(name, revision=revision, **options.hub)
