@@ -34,7 +34,8 @@ def load_tokenizer(
     if adapter is None:
         return own
     if any(map(adapter.file, _VOCABULARIES)):
-        brought = AutoTokenizer.from_pretrained(adapter.name, revision=adapter.commit, config=config, **loading.hub)
+        where = {"revision": adapter.commit, **loading.hub}
+        brought = AutoTokenizer.from_pretrained(adapter.name, config=config, mistral_format=False, **where)
         brought.chat_template = brought.chat_template or own.chat_template
         return brought
     own.chat_template = _template_in(adapter.file, "tokenizer_config.json") or own.chat_template

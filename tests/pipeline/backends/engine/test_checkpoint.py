@@ -159,14 +159,17 @@ def test_remote_code_runs_only_when_trusted(tiny_model, make_job, run, tmp_path,
     assert checkpoint.model.version != result.summary["revision"]
 
 
-def test_mistral_common_does_not_replace_a_tokenizer(tokenizer, make_job, run, tmp_path):
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_mistral_common_does_not_replace_a_tokenizer(tokenizer, make_job, run, tmp_path, is_tuned):
     """Mistral's folders have both kinds of tokenizer, and transformers prefers this one if it can read it."""
     tekken = Path(pytest.importorskip("mistral_common").__file__).parent / "data" / "tekken_240911.json"
-    folder = save_model(tmp_path / "model", model_type="mistral")
+    model = save_model(tmp_path / "model", model_type="mistral")
+    keys = {"adapter": save_adapter(model, tmp_path / "lora")} if is_tuned else {}
+    tokenizer.save_pretrained(folder := keys.get("adapter", model))
     shutil.copy(tekken, folder / "tekken.json")
     settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    results = run(make_job(ROWS, model=folder)).results
+    results = run(make_job(ROWS, model=model, **keys)).results
     assert results.select("status", "prompt_tokens").rows() == [
         ("ok", len(chat_ids(tokenizer, row["prompt"]))) for row in ROWS
     ]
