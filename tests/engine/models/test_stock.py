@@ -82,7 +82,8 @@ def drop_an_ancestor(step):
 
 
 def shift_positions(step):
-    return replace(step, positions=step.positions + (step.positions >= 12))
+    """Backwards, since a query that moved on into a new chunk would see no key at all."""
+    return replace(step, positions=step.positions - (step.positions >= 12))
 
 
 @pytest.mark.parametrize("fault", [drop_an_ancestor, shift_positions])
