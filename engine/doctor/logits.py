@@ -17,6 +17,7 @@ from prefixflow.engine.engine import Engine
 from prefixflow.engine.measure.llamas import Llama
 from prefixflow.engine.models.config import context_window
 from prefixflow.engine.models.fused import can_fuse
+from prefixflow.engine.models.split import can_split
 from prefixflow.engine.runners.probe import TOLERANCE, InFloat32
 from prefixflow.engine.tree import Tokens
 
@@ -45,7 +46,9 @@ class _Recorder:
 
 
 def check_stock_forward(subject: Subject) -> Finding:
-    return _compare(_model(subject), [(150, 12, 9)], fuse=False)
+    """A model that has no fused forward runs as it does in a job, so on a CPU with packed products."""
+    model = _model(subject)
+    return _compare(model, [(150, 12, 9)], fuse=not can_fuse(model))
 
 
 def check_fused_forward(subject: Subject) -> Finding:
@@ -57,7 +60,7 @@ def check_fused_forward(subject: Subject) -> Finding:
 
 def check_graphs(subject: Subject) -> Finding:
     """Small and large graphs, and then a small one again: all share their working memory."""
-    if not can_fuse(model := _model(subject)):
+    if not (can_fuse(model := _model(subject)) or can_split(model)):
         return Finding(Status.SKIPPED, [f"{type(model).__name__} runs stock, without graphs"])
     found = _compare(model, [(40, 1, 3), (600, 7, 20), (300, 90, 5), (100, 600, 2), (30, 2, 4)], fuse=True)
     is_idle = found.status == Status.OK and not found.figures.get("graph_steps")
@@ -75,7 +78,7 @@ def _compare(model: PreTrainedModel, trees: list[Tree], fuse: bool) -> Finding:
     rng, vocabulary = random.Random(0), model.config.get_text_config().vocab_size
     scored = rng.sample(range(vocabulary), min(_SCORED, vocabulary))
     slots = sum(prefix + rows * (own + _STEPS) for prefix, rows, own in trees)
-    engine = Engine(model, kv_memory=pool_bytes(model, slots), fuse=fuse)
+    engine = Engine(model, kv_memory=pool_bytes(model, slots, max(rows for _, rows, _ in trees)), fuse=fuse)
     errors, tolerance = {}, TOLERANCE[torch.float32]
     for prefix, rows, own in trees:
         prefix = min(prefix, (context_window(model.config) or sys.maxsize) - own - _STEPS)

@@ -13,10 +13,11 @@ from prefixflow.engine.doctor.findings import Finding, Status, Subject
 from prefixflow.engine.engine import Engine
 from prefixflow.engine.errors import EngineError
 from prefixflow.engine.measure.llamas import Llama
-from prefixflow.engine.models.config import kv_elements_per_token
 from prefixflow.engine.models.fused import can_fuse
 from prefixflow.engine.models.loading import choose_device, choose_dtype, load_model
+from prefixflow.engine.models.options import ModelOptions
 from prefixflow.engine.models.split import can_split
+from prefixflow.engine.models.weightless import find_footprint
 from prefixflow.engine.request import Request
 from prefixflow.engine.tree import Tokens
 
@@ -41,9 +42,10 @@ def load(subject: Subject, otherwise: Llama, **changes: Any) -> PreTrainedModel:
     return model
 
 
-def pool_bytes(model: PreTrainedModel, slots: int) -> int:
-    """With some to spare, since the config gives a slot's size only roughly."""
-    return max(2**20, 5 * slots * kv_elements_per_token(model.config) * model.dtype.itemsize // 4)
+def pool_bytes(model: PreTrainedModel, slots: int, rows: int) -> int:
+    """Enough for all rows to run at once, with some to spare. A tree has fewer branch points than rows."""
+    footprint = find_footprint(model.config, ModelOptions(), model.device, model.dtype, None)
+    return max(2**20, footprint.kv_memory(5 * slots // 4, states=2 * rows))
 
 
 def shared_prompts(rng: random.Random, vocabulary: int, prefix: int, rows: int, own: int) -> list[list[int]]:

@@ -34,7 +34,7 @@ def measure_speed(subject: Subject) -> Finding:
     tokens = int(_SECONDS_AT_THE_LIMIT * limits.flops_per_second / (2 * layer_weights(model)))
     prefix = min(_PREFIX, max(_OWN, tokens // 4), (context_window(model.config) or 2 * _PREFIX) - _OWN - _NEW)
     rows = min(_ROWS, max(_FEWEST_ROWS, (tokens - prefix) // (_OWN + _NEW)))
-    memory = pool_bytes(model, prefix + rows * (_OWN + _NEW))
+    memory = pool_bytes(model, prefix + rows * (_OWN + _NEW), rows)
     engine = Engine(model, kv_memory=min(memory, free_bytes(device) // 2))
 
     rng, vocabulary = random.Random(0), model.config.get_text_config().vocab_size

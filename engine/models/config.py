@@ -58,7 +58,7 @@ def sliding_window(config: PreTrainedConfig, layer: int) -> int | None:
 
 
 def kv_elements_per_token(config: PreTrainedConfig) -> int:
-    """A guess from the usual keys. The engine takes the true shapes from the model itself."""
+    """A guess from the usual keys, for a model whose true shapes cannot be found without its weights."""
     text = config.get_text_config()
     elements = 0
     for layer in text.per_layer_config if hasattr(text, "num_hidden_layers") else ():

@@ -43,4 +43,5 @@ def require_packages(name: object, method: str) -> None:
 
 def _settings(config: PreTrainedConfig, options: ModelOptions) -> dict[str, Any]:
     asked = options.weights.get("quantization_config")
-    return (stored_quantization(config) or {}) | (asked.to_dict() if asked else {})
+    # Once a model has loaded, its config holds them as an object.
+    return dict(stored_quantization(config) or {}) | (asked.to_dict() if asked else {})

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from prefixflow.engine import Engine
 from prefixflow.engine.attention.native import NativeAttention
 from prefixflow.engine.attention.portable import PortableAttention
 from prefixflow.engine.decoding.decoder import Read
@@ -17,7 +18,8 @@ from prefixflow.engine.runners.kernel_checks import Row
 from prefixflow.engine.step import StepBuilder
 from tests.engine.devices import KERNEL_DEVICES
 from tests.engine.models.test_stock import shift_positions
-from tests.tiny import save_model
+from tests.families import FAMILIES
+from tests.tiny import build_model, save_model
 
 CPU = Subject(device="cpu")
 TINY = Llama("tiny", 2, 64, 64, heads=4, kv_heads=2, vocabulary=256)
@@ -116,6 +118,18 @@ def test_a_model_outside_the_llama_family_is_checked_stock(tmp_path):
     subject = Subject(str(save_model(tmp_path, model_type="gpt2", window=100)), "cpu")
     checks = logits.check_stock_forward, logits.check_fused_forward, logits.check_graphs
     assert [check(subject).status for check in checks] == [Status.OK, Status.SKIPPED, Status.SKIPPED]
+
+
+def test_the_graphs_of_a_stock_model_are_checked(tmp_path):
+    subject = Subject(str(save_model(tmp_path, model_type="gemma3_text", window=100)), "cpu")
+    assert logits.check_graphs(subject).status == Status.SLOWER  # Not skipped. A CPU captures none.
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v3"])
+def test_the_pool_of_a_check_holds_states_and_expanded_kv(family):
+    model, slots, rows = build_model(family, **FAMILIES[family]), 4000, 600
+    setup = Engine(model, kv_memory=models.pool_bytes(model, slots, rows))._setup
+    assert setup.capacity >= slots and (setup.most_states is None or setup.most_states > rows)
 
 
 def test_a_card_that_pytorch_cannot_use_is_pointed_out(monkeypatch):
