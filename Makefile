@@ -38,7 +38,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@echo "Installing into .venv; the first time takes a few minutes. Log: .venv/install.log"
-	@$(PIP_INSTALL) --constraint constraints.txt --editable '.[adapters,dev,embeddings,ray]' > .venv/install.log 2>&1 \
+	@$(PIP_INSTALL) --constraint constraints.txt --editable '.[adapters,anthropic,dev,embeddings,openai,ray]' > .venv/install.log 2>&1 \
 		|| { tail -n 30 .venv/install.log; exit 1; }
 	@touch $@
 
@@ -49,7 +49,7 @@ $(OLDEST)/.installed: pyproject.toml constraints.txt
 	$(OLDEST)/bin/uv pip compile --quiet --python $(OLDEST) --resolution lowest-direct --only-binary :all: \
 		--extra adapters --extra embeddings --extra ray --output-file $(OLDEST)/versions.txt pyproject.toml
 	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/versions.txt \
-		--editable '.[adapters,dev,embeddings,ray]'
+		--editable '.[adapters,anthropic,dev,embeddings,openai,ray]'
 	@touch $@
 
 $(LINKS):

@@ -26,6 +26,8 @@ def compare(
     hourly_price: options.HourlyPrice = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier comparison.")] = False,
     model: options.Model = None,
+    server: options.Server = None,
+    max_cost: options.MaxCost = None,
     input: options.Input = None,
     encoding: options.Encoding = None,
     separator: options.Separator = None,
@@ -45,6 +47,7 @@ def compare(
     """Run a job with caching off and on. Write compare.json and report.html."""
     given = options.given(sample=sample, price=price, hourly_price=hourly_price, max_failed=max_failed)
     given |= options.given(model=model, input=input, limit=limit, max_tokens=max_tokens, raw=raw, date=date)
+    given |= options.given(server=server, max_cost=max_cost)
     given |= options.given(device=device, dtype=dtype, attention=attention, kv_memory=kv_memory, shard_rows=shard_rows)
     given |= options.given(encoding=encoding, separator=separator, sheet=sheet, isolate=isolate, overwrite=overwrite)
     with exit_on_signal(), exit_on_error():
@@ -60,8 +63,15 @@ def _print_comparison(comparison: Mapping[str, Any]) -> None:
     from prefixflow.pipeline.prices.bills import money
 
     runs = comparison["off"], comparison["on"]
-    rows = [(f"{kind} tokens", *(f"{run[f'{kind}_tokens']:,}" for run in runs)) for kind in ("computed", "decode")]
-    for phase in ("prefill", "decode", "engine"):
+    server = runs[1]["server"]
+    kinds = "computed", "cached" if server else "decode"
+    rows = [(f"{kind} tokens", *(f"{run[f'{kind}_tokens']:,}" for run in runs)) for kind in kinds]
+    if runs[1]["usd"] is not None:
+        rows.append(("cost", *(money(run["usd"]) for run in runs)))
+    if server:
+        print_text("Off is table order, with no breakpoints. The server's own cache works in both runs.\n")
+        rows.append(("seconds", *(f"{run['seconds']['engine']:,.1f}" for run in runs)))
+    for phase in () if server else ("prefill", "decode", "engine"):
         rows.append((f"{phase} seconds", *(f"{run['seconds'][phase]:,.1f}" for run in runs)))
     if "usd_on" in comparison:
         rows.append(("this machine", money(comparison["usd_off"]), money(comparison["usd_on"])))

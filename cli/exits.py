@@ -21,17 +21,19 @@ class Status(IntEnum):
     RUN_FAILED = 1
     WRONG_JOB = 2
     TOO_MANY_FAILED_ROWS = 3
+    MAX_COST = 4
 
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
-    from prefixflow.pipeline import JobError, RunError
+    from prefixflow.pipeline import CostError, JobError, RunError
 
     try:
         yield
     except (JobError, RunError) as error:
         logger.error("%s", error)
-        raise typer.Exit(Status.WRONG_JOB if isinstance(error, JobError) else Status.RUN_FAILED) from None
+        stopped = Status.MAX_COST if isinstance(error, CostError) else Status.RUN_FAILED
+        raise typer.Exit(Status.WRONG_JOB if isinstance(error, JobError) else stopped) from None
 
 
 @contextmanager

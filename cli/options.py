@@ -11,6 +11,12 @@ Output = Annotated[
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that is in the run folder.")]
 Model = Annotated[str | None, Option(metavar="NAME", help="A hub name or a folder, in place of the job's model.")]
+Server = Annotated[
+    str | None, Option(metavar="URL", help="A URL, openai or anthropic, in place of the job's server; or local.")
+]
+MaxCost = Annotated[
+    float | None, Option(metavar="USD", help="Stop, with exit status 4, before a server could have billed more in all.")
+]
 Input = Annotated[str | None, Option(metavar="PATH", help="A file, folder, glob or URL, in place of the job's input.")]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="The input's encoding, such as cp1252. Default: UTF-8.")]
 Separator = Annotated[

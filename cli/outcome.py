@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow.parquet as pq
 from rich.table import Column
 
+from prefixflow.cli.prices import print_server
 from prefixflow.cli.terminal import print_errors, print_figures, print_table, print_text, share, shorten
 from prefixflow.pipeline import RunResult
 from prefixflow.pipeline.tables.arrow import python_rows
@@ -28,6 +29,10 @@ def print_outcome(result: RunResult) -> None:
     for task, metrics in result.summary["metrics"].items():
         _print_quality(task, metrics)
     _print_savings(result.summary)
+    if (server := result.summary.get("server")) and server["requests"]:
+        print_server(server["expected"], server["real"])
+        for gap in server["gaps"]:
+            print_text(f"{gap}\n")
     if result.already_finished:
         print_text("This run had already finished. Pass --overwrite to run it again.")
     print_text(f"Results: {result.results_path}")
@@ -76,6 +81,7 @@ def _print_quality(task: str, metrics: Mapping[str, Any]) -> None:
 def _print_savings(summary: Mapping[str, Any]) -> None:
     prompt, computed, seconds = summary["prompt_tokens"], summary["computed_tokens"], summary["seconds"]
     skipped, cut = summary["skipped_tokens"], summary.get("cut_answers")
+    busy = "answering" if summary.get("server") else "in the engine"
     print_figures(
         "Summary",
         [
@@ -86,6 +92,10 @@ def _print_savings(summary: Mapping[str, Any]) -> None:
             ("  saved", f"{prompt - computed:,}", share(prompt - computed, prompt)),
             *([("    by known answers", f"{skipped:,}", share(skipped, prompt))] if skipped else []),
             ("answer tokens", f"{summary['completion_tokens']:,}", ""),
-            ("seconds", f"{seconds['total']:,.1f}", f"{seconds['engine']:,.1f} in the engine"),
+            (
+                "seconds",
+                f"{seconds['total']:,.1f}",
+                f"{seconds['engine']:,.1f} {busy}",
+            ),
         ],
     )

@@ -11,7 +11,7 @@ from rich.table import Column
 
 from prefixflow.cli import options
 from prefixflow.cli.exits import exit_on_error, exit_on_signal
-from prefixflow.cli.prices import print_prices
+from prefixflow.cli.prices import print_prices, print_server
 from prefixflow.cli.terminal import print_errors, print_figures, print_table, print_text, share, shorten
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ def plan(
         int | None, typer.Option(metavar="ROW", help="Print this row's prompts as the model gets them. 0 is the first.")
     ] = None,
     model: options.Model = None,
+    server: options.Server = None,
     input: options.Input = None,
     encoding: options.Encoding = None,
     separator: options.Separator = None,
@@ -45,7 +46,7 @@ def plan(
     """Count a job's tokens, its reuse and its cost, without loading weights."""
     given = options.given(model=model, input=input, limit=limit, max_tokens=max_tokens, raw=raw, date=date, cache=cache)
     given |= options.given(cache_dir=cache_dir, device=device, dtype=dtype, price=price, hourly_price=hourly_price)
-    given |= options.given(encoding=encoding, separator=separator, sheet=sheet)
+    given |= options.given(server=server, encoding=encoding, separator=separator, sheet=sheet)
     with exit_on_signal(), exit_on_error():
         from prefixflow.pipeline import plan_job
 
@@ -78,8 +79,13 @@ def _print_plan(planned: Mapping[str, Any]) -> None:
     _print_tree(planned["tree"])
     if footprint := planned["footprint"]:
         print_text(f"{_path(footprint)}\n{_memory(footprint, planned['kv_bytes'])}\n")
-    if planned["tokenizer"] != "model":
-        print_text(f"The job names no model, so tokens are counted by: {planned['tokenizer']}.\n")
+    if planned["server"]:
+        print_server(planned["server"])
+        print_text("Answers are assumed to fill max_tokens or a usual size.\n")
+    if planned["tokenizer"] == "estimate":
+        print_text("Tokens are an estimate, since the model's tokenizer is not known.\n")
+    elif planned["tokenizer"] == "tiktoken":
+        print_text("Tokens are counted by tiktoken.\n")
     print_prices(planned.get("prices", ()))
     if planned["overflow"]:
         print_table(

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from prefixflow.cli.terminal import print_figures, print_text
+from rich.table import Column
+
+from prefixflow.cli.terminal import print_figures, print_table, print_text
 
 
 def print_prices(prices: Iterable[Mapping[str, Any]]) -> None:
@@ -24,3 +26,12 @@ def print_prices(prices: Iterable[Mapping[str, Any]]) -> None:
             shown = f"{seconds:,.1f}" if seconds >= 1 else f"{seconds:.2g}"
             notes.append(f"To cost less, your machine must take under {shown} seconds, or less if answers are short.")
         print_text("".join(f"  {note}\n" for note in notes))
+
+
+def print_server(expected: Mapping[str, Any], real: Mapping[str, Any] | None = None) -> None:
+    from prefixflow.pipeline.prices.expectation import figures
+
+    sides = {"expected": expected, "real": real} if real else {"expected": expected}
+    print_table(
+        "On the server", figures(*sides.values()), [Column(), *(Column(name, justify="right") for name in sides)]
+    )

@@ -22,6 +22,8 @@ def schedule(
         typer.Option("-o", "--output", metavar="DIR", help="Where the dated run folders go. Default: runs/<job name>."),
     ] = None,
     model: options.Model = None,
+    server: options.Server = None,
+    max_cost: options.MaxCost = None,
     input: options.Input = None,
     encoding: options.Encoding = None,
     separator: options.Separator = None,
@@ -45,6 +47,7 @@ def schedule(
 ) -> None:
     """Serve a job as a Prefect deployment. Each run writes its own dated folder."""
     given = options.given(output=output, model=model, input=input, limit=limit, max_tokens=max_tokens, raw=raw)
+    given |= options.given(server=server, max_cost=max_cost)
     given |= options.given(encoding=encoding, separator=separator, sheet=sheet, export=export, max_failed=max_failed)
     given |= options.given(cache=cache, cache_dir=cache_dir, cache_size=cache_size)
     given |= options.given(device=device, dtype=dtype, attention=attention, kv_memory=kv_memory)

@@ -38,7 +38,7 @@ def publish_summary(name: str, result: RunResult) -> None:
 
 def _markdown(result: RunResult) -> str:
     summary = result.summary
-    counts = [key for key in summary if key.endswith(("rows", "_tokens"))]
+    counts = [key for key in summary if key.endswith(("rows", "_tokens")) and summary[key] is not None]
     lines = [f"Results: `{result.results_path}`", "", "| Figure | Value |", "| --- | ---: |"]
     lines += [f"| `{key}` | {summary[key]:,.0f} |" for key in counts]
     lines += [f"| `seconds.{phase}` | {seconds:,.1f} |" for phase, seconds in summary["seconds"].items()]

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from prefixflow.pipeline.errors import JobError, RunError
+from prefixflow.pipeline.errors import CostError, JobError, RunError
 
 if TYPE_CHECKING:
     from prefixflow.pipeline.commands.compare import compare_job
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from prefixflow.pipeline.job.spec import Job
     from prefixflow.pipeline.results.result import RunResult
 
-__all__ = ["Job", "JobError", "Plan", "RunError", "RunResult", "compare_job", "plan_job", "report_runs", "run_job"]
+__all__ = ["CostError", "Job", "JobError", "Plan", "RunError", "RunResult"]
+__all__ += ["compare_job", "plan_job", "report_runs", "run_job"]
 
 # Imported on first use, so that the command can show its help, or refuse an option, without loading them.
 _MODULES = {

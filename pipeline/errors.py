@@ -16,6 +16,10 @@ class RunError(Exception):
     """The run could not finish. What it had finished is kept."""
 
 
+class CostError(RunError):
+    """The next request could pass `max_cost`. The same run with a higher cap goes on from here."""
+
+
 class TransientError(RunError):
     """A failure that may pass, such as a lost worker or connection. The step that raised it can be called again."""
 

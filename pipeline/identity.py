@@ -23,10 +23,10 @@ Parts = dict[str, Any]
 
 _NEUTRAL_OPTIONS = {
     *("output", "overwrite", "export", "max_failed", "retry_failed", "cache_dir", "cache_size"),
-    *("device", "attention", "kv_memory", "shard_rows", "isolate", "workers", "ray_address"),
+    *("device", "attention", "kv_memory", "shard_rows", "isolate", "workers", "ray_address", "max_cost"),
 }
 """They change an answer by rounding at most, as the libraries' versions do. Every other option and job key counts."""
-_RESOLVED = {"input", "model", "revision", "adapter", "model_options", "dtype"}
+_RESOLVED = {"input", "model", "revision", "adapter", "model_options", "dtype", "server"}
 """These count by what they lead to, not by how they are spelled."""
 
 _ENGINE_REVISION = 1
@@ -49,7 +49,8 @@ def ending_parts(model: Model) -> Parts:
 
 def job_keys(job: Job) -> dict[str, Any]:
     """Without their defaults, so that a key added by a later release changes no fingerprint."""
-    return job.model_dump(mode="json", exclude_defaults=True, exclude=_RESOLVED)
+    left_out: dict[str, Any] = dict.fromkeys(_RESOLVED, True) | {"tasks": {"__all__": {"server"}}}
+    return job.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
 
 
 def job_parts(job: Job, options: Options) -> Parts:

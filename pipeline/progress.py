@@ -28,6 +28,7 @@ class AnswerBar:
         shape = "{desc}: {percentage:3.0f}%|{bar}| {n:,}/{total:,} {unit}{postfix}, {remaining} left"
         self._bar = tqdm(desc="Answering", total=total, initial=done, unit=unit, bar_format=shape, **_style())
         self._prompt = self._cached = self._forward = 0
+        self._usd = 0.0
 
     def add(self, forward_tokens: int, finished: Sequence[Answer]) -> None:
         self._prompt += sum(answer.prompt_tokens for answer in finished)
@@ -35,7 +36,9 @@ class AnswerBar:
         self._forward += forward_tokens
         rate = self._forward / max(self._bar.format_dict["elapsed"], 1e-3)
         reused = self._cached / max(self._prompt, 1)
-        self._bar.set_postfix_str(f"{rate:,.0f} tokens/s computed, {reused:.0%} reused", refresh=False)
+        self._usd += sum(answer.usd or 0 for answer in finished)
+        spent = f", ${self._usd:,.4f} so far" if self._usd else ""
+        self._bar.set_postfix_str(f"{rate:,.0f} tokens/s computed, {reused:.0%} reused{spent}", refresh=False)
         self._bar.update(sum(not answer.is_follow_up for answer in finished))
 
     def close(self) -> None:

@@ -63,7 +63,7 @@ class Request(Origin):
     prompt: bytes
     """Token ids as big-endian 32-bit integers, so that bytes sort in the order of the prefix tree."""
     conversation: str | None = None
-    """For a back end that reads no tokens: the `messages` and `tools` of the prompt, as JSON."""
+    """For a back end that reads no tokens: the prompt's messages and its tools, as a JSON pair."""
     fixed_tokens: int = 0
     """So many of them are the job's own text. Only counted for a job with tenants or sensitive rows."""
     key: bytes | None = None
@@ -78,6 +78,11 @@ class Request(Origin):
     @property
     def fence(self) -> Fence | None:
         return None if self.tenant is None else Fence(self.fixed_tokens, self.tenant)
+
+    @property
+    def forks(self) -> bool:
+        """It is a later choice that goes on from the first one's prompt. A server is sent the prompt for each."""
+        return self.choice > 0 and self.conversation is None
 
     @property
     def must_end(self) -> bool:
@@ -129,6 +134,11 @@ class Answer(Origin):
     matched_row: int | None = None
     similarity: float | None = None
     """These three say whose answer it is, if the model did not give it for this request."""
+    cache_write_tokens: int = 0
+    """Of the computed ones: those that a provider billed for storing."""
+    usd: float | None = None
+    counted_by: str = "engine"
+    """Or `server`, or `nobody` if its reply had no usage, so that its token counts are unknown."""
     is_waiting: bool = False
     """It only stands for requests that are put off to a later round, and is in no result or ledger."""
     repeats: int | None = None
@@ -160,7 +170,7 @@ class Answer(Origin):
 
     def count_prompt_once(self) -> None:
         """The first choice has the prompt. What a later one runs of it is work beyond the prompt."""
-        if self.choice:
+        if self.choice and self.counted_by == "engine":
             self.decode_tokens += self.computed_tokens
             self.prompt_tokens = self.computed_tokens = self.cached_tokens = self.skipped_tokens = 0
             self.truncated_tokens, self.cache = 0, "none"
@@ -181,13 +191,20 @@ class WorkerStats:
     """Tokens that went through the model, but belong to no stored answer."""
     graph_steps: int = 0
     eager_steps: int = 0
+    requests: int = 0
+    retries: int = 0
+    cache_reports: int = 0
+    """These three are a server's: the requests sent, those that repeat one, and replies that count cached tokens."""
 
     def blank(self) -> "WorkerStats":
         """Of the same worker, with nothing spent."""
         return WorkerStats(attempt=self.attempt, worker=self.worker, attention=self.attention, forward=self.forward)
 
 
-_SUMMED = ("load_seconds", "engine_seconds", "decode_seconds", "discarded_tokens", "graph_steps", "eager_steps")
+_SUMMED = (
+    *("load_seconds", "engine_seconds", "decode_seconds", "discarded_tokens", "graph_steps", "eager_steps"),
+    *("requests", "retries", "cache_reports"),
+)
 
 
 def summed(stats: Iterable[WorkerStats]) -> list[WorkerStats]:

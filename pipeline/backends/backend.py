@@ -1,13 +1,29 @@
 """The interface of whatever answers requests. Nothing above it asks which back end it has."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from prefixflow.pipeline.caches.database import PrefixSettings
 from prefixflow.pipeline.models.model import Model
 from prefixflow.pipeline.planning.shards import Shard
+from prefixflow.pipeline.planning.traffic import Traffic
+from prefixflow.pipeline.prices.expectation import Expected
 from prefixflow.pipeline.records import Answer, Request, WorkerStats
+
+
+class Attempt(NamedTuple):
+    """One command's part of a run."""
+
+    name: str
+    """It goes into answers and stats."""
+    folder: Path
+    """For what a back end must remember across attempts."""
+    publish: Callable[[], None]
+    """Makes what is in that folder last, if the run is kept in an object store."""
+    prefixes: PrefixSettings | None
+    """Where it may keep KV for later runs."""
 
 
 class Work(Protocol):
@@ -31,6 +47,8 @@ class Progress(NamedTuple):
     """In any order, and as soon as they are made. JSON in which `Schema.fault` finds one is an `invalid_answer`."""
     stats: Sequence[WorkerStats] = ()
     forward_tokens: int = 0
+    is_paid: bool = False
+    """The answers cost money, so they are stored before the next `advance`."""
 
 
 class Dispatch(Protocol):
@@ -55,8 +73,11 @@ class Backend(Protocol):
 
     model: Model
 
-    def start(self, attempt: str, prefixes: PrefixSettings | None) -> AbstractContextManager[Workers]:
-        """It does not wait. `attempt` goes into its answers and stats. `prefixes` is where it may keep KV."""
+    def expect(self, traffic: Traffic) -> Expected | None:
+        """What it will count and bill for these requests, if that is not exactly the plan's count."""
+
+    def start(self, attempt: Attempt) -> AbstractContextManager[Workers]:
+        """It does not wait for them."""
 
     def answer_alone(self, requests: list[Request]) -> list[Answer]:
         """A few requests outside of any round, which may be of several tenants."""

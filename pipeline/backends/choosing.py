@@ -1,19 +1,27 @@
 """Which back end answers each task."""
 
 import datetime
+from functools import cache, partial
 from pathlib import Path
 
 from prefixflow.pipeline.backends.backend import Backend
 from prefixflow.pipeline.backends.engine.backend import EngineBackend
 from prefixflow.pipeline.backends.engine.checkpoint import Checkpoint
+from prefixflow.pipeline.backends.server.backend import ServerBackend
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.job.semantic import OWN_MODEL
+from prefixflow.pipeline.job.server import LOCAL, Server
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.tasks.graph import TaskGraph
+from prefixflow.pipeline.tasks.templated import TemplatedTask
 from prefixflow.pipeline.templates.paths import with_date
 
 _TEMPLATE_DATE = datetime.date(2026, 1, 1)
 """What a chat template prints as today, so that results carry over from night to night. It is in their keys."""
+_OF_THE_JOBS_MODEL: dict[str, object] = {"revision": None, "adapter": None, "model_options": {}}
+_OF_THE_ENGINE = ("device", "dtype", "attention", "kv_memory", "isolate", "workers", "ray_address")
+_PROBE = [{"role": "user", "content": "?"}]
 
 
 def choose_backends(
@@ -21,14 +29,71 @@ def choose_backends(
 ) -> dict[str, Backend]:
     """By task. Tasks with one model get one object. Unless `is_own_model`, a batch file's lines named the model."""
     asked = job.template_date or ("run" if tasks.uses_date else _TEMPLATE_DATE)
-    if not (name := options.model or job.model):
-        raise JobError("the job has no model: pass --model with a hub name or a folder, or set the 'model' key")
-    folder = job.folder if is_own_model and not options.model else Path.cwd()
-    name = with_date(name, date) if is_own_model else name
-    try:
-        checkpoint = Checkpoint.read(name, folder, job, options, date, today=None if asked == "run" else asked)
-    except JobError as error:
-        if is_own_model:
-            raise
-        raise JobError(f"the lines name the model {job.model}; to run another, pass --model. {error}") from None
-    return dict.fromkeys(tasks.columns, EngineBackend(checkpoint, options))
+    local = partial(_local, options=options, date=date, today=None if asked == "run" else asked)
+
+    @cache
+    def backend(own_name: str | None, server: Server | None) -> Backend:
+        if not (name := own_name or options.model or job.model):
+            raise JobError("the job has no model: pass --model with a hub name or a folder, or set the 'model' key")
+        own = job.model_copy(update=_OF_THE_JOBS_MODEL) if own_name else job
+        if server:
+            _check_for_server(own, options)
+            return ServerBackend(with_date(name, date), server, own, options, date)
+        if own_name or is_own_model:
+            return local(with_date(name, date), Path.cwd() if name == options.model else job.folder, own)
+        try:
+            return local(name, Path.cwd(), own)
+        except JobError as error:
+            raise JobError(f"the lines name the model {job.model}; to run another, pass --model. {error}") from None
+
+    places = {task: _place(job, options, task) for task in tasks.columns}
+    _check_options(options, [server for _, server in places.values()])
+    backends = {task: backend(*place) for task, place in places.items()}
+    for task in tasks:
+        if isinstance(task, TemplatedTask):
+            _check_task(job, task, backends[task.name])
+    return backends
+
+
+def _place(job: Job, options: Options, name: str) -> tuple[str | None, Server | None]:
+    """The task's own model, if it has one, and its server."""
+    task, server = job.tasks.get(name), options.server or job.server
+    if job.server and options.server and bool(job.server.provider) == bool(options.server.provider) is False:
+        server = job.server.model_copy(update={"url": options.server.url})  # Another address for the same kind.
+    if task and (task.server or task.model):
+        server = task.server
+    return task.model if task else None, None if server is None or server.url == (LOCAL,) else server
+
+
+def _local(
+    name: str, folder: Path, job: Job, options: Options, date: datetime.date, today: datetime.date | None
+) -> Backend:
+    return EngineBackend(Checkpoint.read(name, folder, job, options, date, today), options)
+
+
+def _check_options(options: Options, servers: list[Server | None]) -> None:
+    if options.max_cost is not None and not any(servers):
+        raise JobError("--max-cost caps what a server bills, and this job has none")
+    if options.salt and not any(servers):
+        raise JobError("salt keeps a server's cache out of a measurement, and this job has none")
+    for name in _OF_THE_ENGINE if all(servers) else ():
+        if getattr(options, name) != Options.model_fields[name].default:
+            raise JobError(f"--{name.replace('_', '-')} is for a model that runs here, and this job's runs on a server")
+
+
+def _check_for_server(job: Job, options: Options) -> None:
+    given = {f"'{key}'": getattr(job, key) for key in (*_OF_THE_JOBS_MODEL, "template_date")} | {"--raw": options.raw}
+    given["the semantic cache's 'verifier: model'"] = job.semantic_cache and job.semantic_cache.verifier == OWN_MODEL
+    for name in filter(given.get, given):
+        raise JobError(f"{name} cannot be used with a server. Leave it out, or pass --server local.")
+
+
+def _check_task(job: Job, task: TemplatedTask, backend: Backend) -> None:
+    model = backend.model
+    if refusal := model.refusal(task.own_decoding, _PROBE):
+        raise JobError(f"task '{task.name}': the model {model.name} {refusal}")
+    must_fit = job.fitting(task.name).long_documents != "error" or job.long_conversations != "error"
+    if must_fit and model.reads_messages and not (model.window or job.max_context):
+        raise JobError(
+            f"task '{task.name}' cuts long texts to the window, but the server's is unknown: set max_context"
+        )

@@ -29,7 +29,10 @@ class Keys:
         digest, is_sampled = self._opening(request.decoding)
         digest = digest.copy()
         digest.update(ascii((request.seed if is_sampled else None, request.tenant)).encode())
-        digest.update(self._loose_text(draft) if self._normalize or self._ignored else request.prompt)
+        if self._normalize or self._ignored:
+            digest.update(self._loose_text(draft))
+        else:  # Tokens that are only estimated have other numbers in every run.
+            digest.update(request.conversation.encode() if request.conversation else request.prompt)
         return digest.digest()[:KEY_BYTES]
 
     def _hash_decoding(self, stored: str) -> tuple["hashlib._Hash", bool]:

@@ -4,8 +4,9 @@ import datetime
 import gc
 import logging
 import random
+import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -82,10 +83,14 @@ def compare_job(
                 "The sample leaves out %d rows that cannot run, such as: %s", error["rows"], error["example"]
             )
     options |= {"date": checked.date, "overwrite": True}
-    with _without_warnings():  # The last run gives them, once.
-        _warm_up(checked.job, builders[0], options)
-        off = _run(checked.job, folder.off, options, "off")
-    on = _run(checked.job, folder.on, options, "prefix")
+    on_server = any(builder.model.reads_messages for builder in builders)
+    with nullcontext() if on_server else _without_warnings():  # The last run gives them, but a server is named first.
+        if not on_server:
+            _warm_up(checked.job, builders[0], options)
+        off = _run(checked.job, folder.off, options | _fresh_prefixes(on_server), "off")
+    if (cap := checked.options.max_cost) is not None:
+        options["max_cost"] = max(0, cap - off.summary["server"]["usd_at_most"])
+    on = _run(checked.job, folder.on, options | _fresh_prefixes(on_server), "prefix")
 
     seconds = on.summary["seconds"]["engine"]
     comparison = {
@@ -112,6 +117,11 @@ def _without_warnings() -> Iterator[None]:
         yield
     finally:
         ours.setLevel(level)
+
+
+def _fresh_prefixes(on_server: bool) -> dict[str, Any]:
+    """So that a server's cache holds nothing of either run beforehand."""
+    return {"salt": f"[{secrets.randbelow(10**8):08}]"} if on_server else {}
 
 
 def _warm_up(job: Job, builder: RequestBuilder, options: dict[str, Any]) -> None:

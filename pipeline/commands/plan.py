@@ -22,6 +22,7 @@ from prefixflow.pipeline.planning.planner import Counts, RoundPlan, first_round
 from prefixflow.pipeline.planning.row_state import Waiting
 from prefixflow.pipeline.planning.sharing import kv_bytes, reused_tokens
 from prefixflow.pipeline.prices.catalog import load_prices
+from prefixflow.pipeline.prices.expectation import Expected
 from prefixflow.pipeline.prices.forecast import forecast, provider_chats
 from prefixflow.pipeline.prompts.provider import ProviderChat, RoughTokenizer
 from prefixflow.pipeline.records import Answer, Request
@@ -47,7 +48,9 @@ class Plan:
     computed_tokens: int
     """The other requests' prefix tree, or every token of theirs with caching off or a model that cannot share."""
     tokenizer: str
-    """What counted them: `model`, or for a job without one `tiktoken` or `estimate`."""
+    """What counted them: `model`, a server's `tokenizer`, `tiktoken`, or an `estimate`."""
+    server: Expected | None
+    """What the job's server is expected to count and bill."""
     layout: str | None
     tasks: list[dict[str, Any]]
     tree: list[dict[str, Any]]
@@ -105,7 +108,8 @@ def plan_job(
     # A batch file may name a provider's model, which unlike a hub's has no owner in its name.
     has_model = not prices or checked.has_own_model or "/" in (job.model or "")
     stand_in = Model(name="", version="", chat=next(iter(chats.values()), ProviderChat(RoughTokenizer(), checked.date)))
-    models = models_of(checked.backends()) if has_model else dict.fromkeys(checked.tasks.columns, stand_in)
+    backends = checked.backends() if has_model else {}
+    models = models_of(backends) or dict.fromkeys(checked.tasks.columns, stand_in)
     builder = checked.builders(models)[0]
     prompts = None if show is None else _prompts_of(builder, show)
     uses_cache = given.cache == "all" and has_model
@@ -114,7 +118,8 @@ def plan_job(
     counts, traffic, footprint = plan.counts, plan.traffic, builder.model.footprint
     for slip in counts.schemas.slips():
         logger.warning("%s", slip)
-    left = traffic.only(~plan.is_skipped[traffic.order])
+    left = plan.left
+    expected = backends[checked.tasks.in_order[0].name].expect(left) if backends else None
     warnings, priced = job_warnings(job, builder, traffic, counts.rows), []
     has_too_long = any(action == "error" for _, action in counts.overflows)
     # A provider bills a request's schema as prompt tokens, in a form of its own.
@@ -142,10 +147,11 @@ def plan_job(
         prompt_tokens=counts.prompt_tokens.total(),
         skipped_tokens=int(traffic.length.sum() - left.length.sum()),
         computed_tokens=int(left.length.sum()) - (0 if given.cache == "off" else reused_tokens(left, footprint)),
-        tokenizer="model" if has_model else "tiktoken" if chats else "estimate",
+        server=expected,
+        tokenizer=builder.model.counted_by if has_model else "tiktoken" if chats else "estimate",
         layout=job.chosen_layout if job.tasks else None,
         tasks=[_task(name, counts) for name in checked.tasks.columns],
-        tree=plan.tree if footprint is None or footprint.shares else [],
+        tree=plan.tree if len(left.length) and (footprint is None or footprint.shares) else [],
         footprint=asdict(footprint) if footprint else None,
         kv_bytes=kv_bytes(traffic, footprint) if footprint else None,
         overflow=[{"task": task, "action": action, "rows": rows} for (task, action), rows in counts.overflows.items()],

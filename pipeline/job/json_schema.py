@@ -7,6 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from prefixflow.pipeline.job.caching import DURATION, Sensitive
+from prefixflow.pipeline.job.server import Server
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.job.task import Task
 
@@ -24,8 +25,9 @@ _SHORT_FORMS: dict[tuple[str, str], list[JsonSchemaValue]] = {
     ("Job", "semantic_cache"): [{"type": "boolean"}],
 }
 """Of a model's key, beside its own type."""
-_ONE_FOR_A_LIST = {"stop", "normalize", "cache_ignore", "patterns"}
-_SHORT_MODELS: dict[type, list[JsonSchemaValue]] = {Task: [_TEXT], Sensitive: [{"type": "string"}, _TEXTS]}
+_ONE_FOR_A_LIST = {"stop", "normalize", "cache_ignore", "patterns", "url"}
+_SHORT_MODELS: dict[type, list[JsonSchemaValue]] = {Task: [_TEXT]}
+_SHORT_MODELS |= {model: [{"type": "string"}, _TEXTS] for model in (Sensitive, Server)}
 _IN_A_FILE: dict[str, JsonSchemaValue] = {
     "input": {"anyOf": [_TEXT, _TEXTS, {"type": "null"}]},
     "labels": {"type": ["array", "object", "string"]},

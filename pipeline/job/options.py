@@ -18,6 +18,7 @@ from pydantic import (
 
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.sampling import as_list
+from prefixflow.pipeline.job.server import Server
 from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.validation import PathText, Settings, explain, path_as_text
 
@@ -44,6 +45,10 @@ class Options(_Flags, ReadingSettings):
     output: PathText | None = None
     overwrite: bool = False
     model: PathText | None = None
+    server: Server | None = None
+    max_cost: Annotated[float, Field(ge=0)] | None = None
+    salt: str | None = None
+    """A line ahead of every prompt on a server, so that nothing that it has cached is hit."""
     input: Any = None
     limit: Annotated[int, Field(ge=0)] | None = None
     max_tokens: PositiveInt | None = None

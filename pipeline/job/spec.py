@@ -23,6 +23,7 @@ from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.caching import CachingSettings
 from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.job.sampling import SamplingSettings, as_list
+from prefixflow.pipeline.job.server import Server
 from prefixflow.pipeline.job.task import FILE_KEYS, Task, stored_name
 from prefixflow.pipeline.job.thinking import TEMPLATE_SWITCHES, ThinkingSettings
 from prefixflow.pipeline.job.yaml_file import read_yaml
@@ -55,7 +56,9 @@ class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, 
 
     format_version: Literal[1] = 1
     model: PathText | None = None
-    """A hub name or a folder."""
+    """A hub name or a folder, or the name that the server knows."""
+    server: Server | None = None
+    """Where the model runs, if not here."""
     revision: str | None = None
     adapter: Annotated[PathText, Field(min_length=1)] | None = None
     """A LoRA adapter for the model: a folder, `owner/name` or `owner/name@revision`."""

@@ -21,10 +21,11 @@ from pydantic import (
 from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.job.sampling import SamplingSettings
 from prefixflow.pipeline.job.schema_class import ClassSchema
+from prefixflow.pipeline.job.server import Server
 from prefixflow.pipeline.job.thinking import ThinkingSettings
 from prefixflow.pipeline.tables.table import to_arrow
 from prefixflow.pipeline.urls import Url
-from prefixflow.pipeline.validation import Settings, path_as_text
+from prefixflow.pipeline.validation import PathText, Settings, path_as_text
 
 FILE_KEYS = ("examples", "labels", "json_schema", "for_each")
 """The keys that may name a file."""
@@ -84,6 +85,9 @@ _EXAMPLES = TypeAdapter(list[Example])
 class Task(SamplingSettings, ThinkingSettings, FittingSettings):
     prompt: str
     """A Jinja template over the row's columns."""
+    model: PathText | None = None
+    """Another model than the job's. Without a `server` of its own, it runs here."""
+    server: Server | None = None
     examples: Annotated[list[Example] | str, BeforeValidator(_example_rows)] = Field(default_factory=list)
     """Worked examples, the same for every row: a list, or a table with the columns `user` and `assistant`."""
     examples_per_label: PositiveInt | None = None

@@ -1,12 +1,13 @@
 """What planning, the caches and the results know of a model. Its back end fills it in."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from prefixflow.engine.footprint import Footprint
 from prefixflow.pipeline.models.folder import ModelFolder
 from prefixflow.pipeline.prompts.chat import ChatFormat
+from prefixflow.pipeline.prompts.messages import Message
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,6 +23,15 @@ class Model:
     """Among so many the shards are divided."""
     reads_messages: bool = False
     """Its requests need their `conversation`."""
+    refusal: Callable[[Any, Sequence[Message]], str | None] = lambda decoding, messages: None
+    """What it cannot do of a request, if anything, as the end of a sentence."""
+    counts_spans: bool = True
+    """Its answers say whose tokens they used, and how many ran after the prompt."""
+    in_table_order: bool = False
+    """Its requests go as a plain client would send them, for a comparison."""
+    is_priced: bool = False
+    counted_by: str = "model"
+    """What counts its tokens in a plan: `model`, `tokenizer`, `tiktoken` or `estimate`."""
     uses_branch_points: bool = False
     """It can share a prefix only where it is told beforehand that prompts part."""
     holds_kv: bool = False

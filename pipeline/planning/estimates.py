@@ -27,10 +27,12 @@ class FollowUpEstimator:
                 estimated.append(move)
                 continue
             window, opening, tokens = self._windows[move.task.name], self._openings[move.task], 0
+            inherited = shared_length(previous, likely[0].text) - shared_length(opening, previous)
+            inherits = max(0, inherited) / len(previous) if first and previous is first.text else 0
             for prompt in likely:
                 shared = max(shared_length(opening, prompt.text), shared_length(previous, prompt.text))
                 previous, tokens = prompt.text, tokens + window.chat.tokenizer.count(prompt.text[shared:])
-            estimated.append(move._replace(prompts=[Waiting(likely[0], len(likely), tokens)]))
+            estimated.append(move._replace(prompts=[Waiting(likely[0], len(likely), tokens, inherits)]))
             can_follow = window is self._own and likely[0].stage == "answer"
             if first and can_follow and shared_length(first.text, likely[0].text) > len(opening):
                 hold = max(hold, tokens + sum(window.answer_tokens(each.decoding) for each in (first, likely[0])))

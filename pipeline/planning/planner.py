@@ -73,6 +73,11 @@ class RoundPlan:
     is_skipped: NDArray[np.bool_]
     """By order, whether a source answered the request or it repeats another."""
 
+    @property
+    def left(self) -> Traffic:
+        """The requests for the model."""
+        return self.traffic.only(~self.is_skipped[self.traffic.order])
+
 
 def plan_round(
     builder: RequestBuilder,
@@ -144,6 +149,7 @@ class _Planner:
         counts.stored += len(runnable) - len(unsettled)
         if waiting := {answer.order for answer in settled if answer.is_waiting}:
             runnable = [request for request in runnable if request.order not in waiting]
+        counts.waiting_tokens += self._inherited_tokens(runnable, unsettled) if waiting else 0
         self._sinks.settled(settled)
         self.duplicates.add(unsettled)
         self._drafts.clear()
@@ -159,7 +165,7 @@ class _Planner:
             counting(self._sorter.sorted(), "Sorting", "requests", counts.requests.total())
         ):
             self.log.add(request, shared)
-            if not request.choice:
+            if not request.forks:
                 counts.prompt_tokens[request.task] += request.length
                 top.add(request, shared)
             since_last = min(since_last, shared)
@@ -172,6 +178,13 @@ class _Planner:
                 common = common if is_first else min(common, since_last)
                 since_last, is_first = sys.maxsize, False
         counts.common_tokens = common if left > 1 else 0
+
+    def _inherited_tokens(self, runnable: list[Request], unsettled: list[Request]) -> int:
+        """What waiting tasks would have found in the KV of requests that are stored, and so never run."""
+        running = {request.row for request in unsettled}
+        lengths = {request.row: request.length for request in reversed(runnable) if request.row not in running}
+        drafts = ((draft.origin.row, draft.prompt) for draft in self._drafts.values())
+        return round(sum(each.inherits * lengths.get(row, 0) for row, each in drafts if isinstance(each, Waiting)))
 
     def _count_overflow(self, task: str, action: str, row: int) -> None:
         if self._last_overflow.get((task, action)) != row:

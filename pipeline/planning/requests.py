@@ -110,14 +110,21 @@ class Encoder:
 
     def _request(self, draft: Draft, prompt: Prompt, tokens: Tokens, seeds: "_Seeds") -> Request:
         tokens, decoding, limits = self._started(tokens) if prompt.is_raw else tokens, prompt.decoding, None
-        if decoding.thinking:
+        if refusal := self._model.refusal(decoding, prompt.messages):
+            raise RowError("unsupported_parameter", f"the model {self._model.name} {refusal}")
+        if self._model.reads_messages:  # Its server makes the tokens of labels and thoughts.
+            if decoding.labels:
+                most = _limits(decoding, len(tokens), self._window.size).max_tokens
+                limits = Limits(most, self._window.label_tokens(decoding.labels) + 1)
+        elif decoding.thinking:
             decoding, limits = self._window.thoughts.fit(decoding, len(tokens))
         elif decoding.labels:
             tokens, decoding = self._labels.fit(prompt.text, tokens, decoding)
         elif (prompt.is_raw or self._chat.raw) and decoding.json_schema is None:
             decoding = decoding.continuing
         max_tokens, typical_tokens = limits or _limits(decoding, len(tokens), self._window.size)
-        followed_by = draft.followed_by if self._model.uses_branch_points else ()
+        later = self.tokens(list(draft.followed_by)) if draft.followed_by and self._model.uses_branch_points else ()
+        conversation = to_json([prompt.messages, prompt.tools]) if self._model.reads_messages else None
         return Request(
             **draft.origin.origin(),
             decoding=decoding.stored,
@@ -125,14 +132,10 @@ class Encoder:
             typical_tokens=typical_tokens,
             seed=seeds.of(draft.task, draft.row, prompt),
             prompt=tree_order(tokens),
-            conversation=to_json({"messages": prompt.messages, "tools": prompt.tools})
-            if self._model.reads_messages
-            else None,
+            conversation=conversation,
             fixed_tokens=common_length(tokens, self.openings[draft.task]) if self._fences else 0,
             hold=draft.hold,
-            branch_points=[common_length(tokens, each) for each in self.tokens(list(followed_by))]
-            if followed_by
-            else None,
+            branch_points=[common_length(tokens, each) for each in later] or None,
         )
 
 

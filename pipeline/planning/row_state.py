@@ -25,6 +25,8 @@ class Waiting:
     requests: int = 1
     tokens: int = 0
     """About how many they would compute."""
+    inherits: float = 0
+    """The share of the row's first prompt that they also compute, if that one is answered without the model."""
 
 
 class Move(NamedTuple):

@@ -1,7 +1,7 @@
 """Sorts any number of requests into tree order, through the disk."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from operator import attrgetter
 from pathlib import Path
@@ -17,13 +17,14 @@ _REQUEST_BYTES = 400
 """What a request takes in memory beside its prompt."""
 
 
-def _place(request: Request) -> bytes:
+def _in_the_tree(request: Request) -> bytes:
     return fenced(request.prompt, request.fence)
 
 
 class TreeSorter:
-    def __init__(self, scratch: Path) -> None:
-        self._paths = (scratch / f"sorted-{number}.parquet" for number in count())
+    def __init__(self, scratch: Path, place: Callable[[Request], bytes] = _in_the_tree) -> None:
+        """Requests with one `place` keep their input order."""
+        self._place, self._paths = place, (scratch / f"sorted-{number}.parquet" for number in count())
         self._files: list[Path] = []
         self._buffer: list[Request] = []
         self._size = 0
@@ -47,7 +48,7 @@ class TreeSorter:
         requests, self._buffer, self._size = self._buffer, [], 0
         # Two passes, because a pair of keys would compare the long prompts twice.
         requests.sort(key=attrgetter("order"))
-        requests.sort(key=_place)
+        requests.sort(key=self._place)
         return requests
 
     def _write(self, requests: Iterable[Request]) -> None:
@@ -59,6 +60,6 @@ class TreeSorter:
     def _merge(self, files: int) -> Iterator[Request]:
         """The requests of the oldest files, which are deleted once read."""
         paths, self._files = self._files[:files], self._files[files:]
-        yield from heapq.merge(*map(read_requests, paths), key=lambda request: (_place(request), request.order))
+        yield from heapq.merge(*map(read_requests, paths), key=lambda request: (self._place(request), request.order))
         for path in paths:
             path.unlink()

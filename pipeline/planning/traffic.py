@@ -78,7 +78,7 @@ class TrafficLog:
         self._marks.extend((order, head, bool(prompt.decoding.thinking)))
 
     def add(self, request: Request, shared: int) -> None:
-        if request.choice:  # It follows the first choice, and is only more output of that request.
+        if request.forks:  # It is only more output of the first choice's request.
             self._numbers[-1] += request.estimated_tokens
             return
         self._numbers.extend((request.order, request.row, request.length, shared, request.estimated_tokens))

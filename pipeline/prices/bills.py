@@ -38,10 +38,10 @@ def bill(traffic: Traffic, price: Price) -> dict[str, Dollars]:
         in_input_order = replay(traffic, price.rules, traffic.order.argsort().tolist())
         in_planned_order = replay(traffic, price.rules, range(len(traffic.order)))
     usages = {"uncached": uncached, "input_order": in_input_order, "planned_order": in_planned_order}
-    dollars = {scenario: _dollars(traffic, usage, price.tiers) for scenario, usage in usages.items()}
+    dollars = {scenario: dollars_of(traffic, usage, price.tiers) for scenario, usage in usages.items()}
     if price.batch_tiers:
-        dollars["batch_uncached"] = _dollars(traffic, uncached, price.batch_tiers)
-        dollars["batch_planned_order"] = _dollars(traffic, in_planned_order, price.batch_tiers)
+        dollars["batch_uncached"] = dollars_of(traffic, uncached, price.batch_tiers)
+        dollars["batch_planned_order"] = dollars_of(traffic, in_planned_order, price.batch_tiers)
     return dollars
 
 
@@ -101,7 +101,7 @@ def money(usd: float) -> str:
     return f"${usd:,.{digits}f}"
 
 
-def _dollars(traffic: Traffic, usage: Usage, tiers: list[Tier]) -> Dollars:
+def dollars_of(traffic: Traffic, usage: Usage, tiers: list[Tier]) -> Dollars:
     _, plain, output, read, write = _rates(traffic, tiers)
     rest = traffic.length - usage.read - usage.written
     dollars: Dollars = (rest * plain + usage.read * read + usage.written * write + traffic.output * output) / 1e6

@@ -31,7 +31,7 @@ def replay(traffic: Traffic, rules: CacheRules, sequence: Iterable[int]) -> Usag
     for now, request in enumerate(sequence):
         branches = list(_cacheable(traffic.deepest[request], rules.minimum_tokens))
         if rules.breakpoints:
-            branches = _breakpoints(branches)[: rules.breakpoints]
+            branches = _breakpoints(branches, rules)[: rules.breakpoints]
         hits = alive = [branch for branch in branches if branch in last_sent and now - last_sent[branch] <= lifetime]
         if rules.hits_from_third:
             stored.difference_update(branches[: len(branches) - len(alive)])
@@ -40,8 +40,7 @@ def replay(traffic: Traffic, rules: CacheRules, sequence: Iterable[int]) -> Usag
         read = hits[0].end if hits else 0
         last_sent |= dict.fromkeys(branches, now)
 
-        # With nothing to mark, a request is cached whole, as the providers' automatic modes do, and nobody reads it.
-        cached = branches[0].end if rules.breakpoints and branches else lengths[request]
+        cached = (branches[0].end if branches else 0) if rules.breakpoints else lengths[request]
         read, cached = (tokens - tokens % rules.block_tokens for tokens in (read, cached))
         usage.read[request] = read = read if read >= rules.minimum_tokens else 0
         usage.written[request] = cached - read if cached >= rules.minimum_tokens else 0
@@ -54,10 +53,15 @@ def _cacheable(branch: Branch, minimum: int) -> Iterator[Branch]:
         branch = branch.parent
 
 
-def _breakpoints(branches: list[Branch]) -> list[Branch]:
+def is_worth_marking(end: int, above: int, rules: CacheRules) -> bool:
+    """Whether a shared prefix of `end` tokens gets a breakpoint, where the one before it is at `above`."""
+    return end >= rules.minimum_tokens and end - above >= _LEAST_STEP
+
+
+def _breakpoints(branches: list[Branch], rules: CacheRules) -> list[Branch]:
     """Where a careful user would mark a request: at the ends of the long parts that it shares. Deepest first."""
     marked: list[Branch] = []
     for branch in reversed(branches):
-        if branch.end - (marked[-1].end if marked else 0) >= _LEAST_STEP:
+        if is_worth_marking(branch.end, marked[-1].end if marked else 0, rules):
             marked.append(branch)
     return marked[::-1]

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from itertools import accumulate, groupby
 
 import tiktoken
+import tokenizers
 
 from prefixflow.pipeline.prompts.adapting import without_tool_syntax
 from prefixflow.pipeline.prompts.messages import Message, Tool
 from prefixflow.pipeline.prompts.thoughts import ThoughtMarks
-from prefixflow.pipeline.prompts.tokenizer import Tokenizer
+from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer, Tokenizer
 
 _START, _SEPARATOR, _END = _FRAME = ("<|im_start|>", "<|im_sep|>", "<|im_end|>")
 _FRAME_IDS = {token: 2**31 - 1 - index for index, token in enumerate(_FRAME)}
@@ -57,6 +58,23 @@ class TiktokenTokenizer(_FramedTokenizer):
         return self._encoding.decode(tokens)
 
 
+class FileTokenizer(_FramedTokenizer):
+    """A model's tokenizer.json, read without transformers."""
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        super().__init__()
+        self._backend = ModelTokenizer(backend, ())
+
+    def token_starts(self, text: str) -> list[int]:
+        return self._backend.token_starts(text)
+
+    def _encode_plain(self, text: str) -> list[int]:
+        return self._backend.encode(text)
+
+    def _decode_plain(self, tokens: list[int]) -> str:
+        return self._backend.decode(tokens)
+
+
 class RoughTokenizer(_FramedTokenizer):
     """For when there is no tokenizer at all: short words, groups of digits and single other characters."""
 
@@ -97,6 +115,16 @@ class ProviderChat:
         self.saw_tools |= bool(tools) or any("tool_calls" in m or m["role"] == "tool" for m in messages)
         turns = self.tokenizer.escape(without_tool_syntax(messages, tools))
         return "".join(map(_framed, turns)) + f"{_START}assistant{_SEPARATOR}"
+
+    def place_of(self, messages: Sequence[Message], tokens_left: int) -> tuple[int, int]:
+        """The message and the character at which so many of the prompt's tokens are still to come."""
+        tokens_left -= self.tokenizer.count(f"{_END}{_START}assistant{_SEPARATOR}")
+        for index, message in reversed(list(enumerate(messages))):
+            starts = self.tokenizer.token_starts(content := message["content"])
+            if tokens_left <= len(starts):
+                return index, starts[-tokens_left] if tokens_left > 0 else len(content)
+            tokens_left -= self.tokenizer.count(_framed(self.tokenizer.escape(message)))
+        return 0, 0
 
 
 def openai_encoding(model: str) -> tiktoken.Encoding | None:

@@ -50,6 +50,11 @@ class FinishedRun:
         self._ledger = pl.scan_parquet(self.folder.ledger, glob=False)
         if "is_sensitive" not in self._ledger.collect_schema():  # Version 1 did not say which rows are.
             self._ledger = self._ledger.with_columns(is_sensitive=pl.lit("sensitive" in summary["job"]))
+        if summary.get("server"):  # It does not say whose tokens a request used, so each has those that it computed.
+            self._ledger = self._ledger.with_columns(
+                pl.col("amortized_tokens").fill_null(pl.col("computed_tokens")),
+                pl.col("decode_tokens").fill_null(pl.col("completion_tokens") * (pl.col("skipped_tokens") == 0)),
+            )
         self._dollars: Counter[tuple[str, str | None, str, str]] = Counter()
         """By task, tenant, price and scenario."""
 
@@ -59,6 +64,9 @@ class FinishedRun:
         rounds = list(self._traffic()) if prices else []
         for price in prices:
             self._add_price(price, rounds)
+        if summary.get("usd") is not None:
+            paid = self._ledger.drop_nulls("usd").group_by(*_PAYER, "model").agg(pl.sum("usd")).sort(_PAYER).collect()
+            self._dollars.update({(task, tenant, model, "measured"): usd for task, tenant, model, usd in paid.rows()})
         self.machine_usd = pricing.hourly_price and self.add_machine(summary, pricing.hourly_price)
 
     def add_machine(self, summary: dict[str, Any], hourly_price: float) -> float:
@@ -134,7 +142,7 @@ class FinishedRun:
             task: pl.LazyFrame(pq.read_table(self.folder.results, columns=[task, f"{task}_probability", "row"]))
             .join(withheld, on="row", how="anti", maintain_order="left")
             .select(label=pl.nth(0), probability=pl.nth(1))
-            .drop_nulls()
+            .drop_nulls("label")
             .group_by("label")
             .agg(rows=pl.len(), probability=pl.mean("probability"))
             .sort("rows", "label", descending=[True, False])
@@ -158,7 +166,8 @@ class FinishedRun:
             files = [pl.read_parquet(file, columns=columns, glob=False) for file in round_.answer_files]
             answers = pl.concat(files).sort("order")
             all_choices = pl.sum("completion_tokens").over(pl.col("order") - pl.col("choice"))
-            own = answers.with_columns(all_choices)[traffic.order]
+            is_each_sent = answers[traffic.order]["choice"].max()  # To a server.
+            own = (answers if is_each_sent else answers.with_columns(all_choices))[traffic.order]
             output, thinks = own["completion_tokens"].to_numpy(), own["reasoning_tokens"].sign().to_numpy()
             traffic = replace(traffic, output=output, thinks=thinks).only(own["skipped_tokens"].to_numpy() == 0)
             yield traffic, answers[_PAYER]

@@ -12,6 +12,7 @@ from prefixflow.pipeline.errors import JobError, RunError
 from prefixflow.pipeline.figures import share
 from prefixflow.pipeline.job.options import Pricing
 from prefixflow.pipeline.prices.bills import money
+from prefixflow.pipeline.prices.expectation import figures
 from prefixflow.pipeline.report import charts
 from prefixflow.pipeline.report.finished import FinishedRun
 from prefixflow.pipeline.store.durable import TABLE_METADATA, durable
@@ -46,6 +47,7 @@ def write_report(
         costs_by={column: run.costs_by(column) for column in ("task", "tenant")},
         trends=_trends(runs) if len(runs) > 1 else [],
         charts=charts,
+        server_figures=figures,
     )
     try:
         out.path.mkdir(parents=True, exist_ok=True)

@@ -18,13 +18,19 @@ TOKEN_COLUMNS = (
     "completion_tokens",
     "decode_tokens",
     "truncated_tokens",
+    "cache_write_tokens",
 )
+SPAN_COLUMNS = ("shared_tokens", "amortized_tokens", "decode_tokens")
+"""Those that only the engine can count."""
+SUMMED_COLUMNS = (*TOKEN_COLUMNS, "usd")
 CACHE_LEVELS = ("none", "prefix", "duplicate", "exact", "semantic")
 """From the weakest reuse to the strongest."""
 
-_TYPES = {field.name: field.type for field in schema_of(Answer)} | dict.fromkeys(("run_id", "status"), pa.string())
+_TYPES = {field.name: field.type for field in schema_of(Answer)} | dict.fromkeys(
+    ("run_id", "status", "model"), pa.string()
+)
 _OPENING = {name: _TYPES[name] for name in ("run_id", "row")}
-_CLOSING = {name: _TYPES[name] for name in ("status", "error_code", "error", *TOKEN_COLUMNS, "cache")}
+_CLOSING = {name: _TYPES[name] for name in ("status", "error_code", "error", *SUMMED_COLUMNS, "cache")}
 OWN_COLUMNS = (*_OPENING, *_CLOSING)
 """Those of every run's results."""
 _REQUEST = ("task", "item", "choice", "stage", "chunk_start", "chunk_end", "text", "finish_reason", "decode_steps")
@@ -32,7 +38,7 @@ _MATCH = ("tenant", "matched_run_id", "matched_row", "similarity")
 _THOUGHT = ("reasoning", "reasoning_tokens")
 
 LEDGER_SCHEMA = pa.schema(
-    {name: _TYPES[name] for name in (*_OPENING, *_REQUEST, *_CLOSING, *_MATCH, *_THOUGHT, "is_sensitive")}
+    {name: _TYPES[name] for name in (*_OPENING, *_REQUEST, *_CLOSING, *_MATCH, *_THOUGHT, "is_sensitive", "model")}
 )
 
 

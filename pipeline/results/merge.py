@@ -3,7 +3,8 @@
 import datetime
 import heapq
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import groupby, islice
 from operator import attrgetter
@@ -14,12 +15,20 @@ import pyarrow.parquet as pq
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import RowError
+from prefixflow.pipeline.models.model import Model
 from prefixflow.pipeline.planning.failures import Failures
 from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.records import WITHHELD, Answer
 from prefixflow.pipeline.results.amortize import Numbers, amortize
 from prefixflow.pipeline.results.batch_replies.files import batch_replies
-from prefixflow.pipeline.results.columns import CACHE_LEVELS, LEDGER_SCHEMA, TOKEN_COLUMNS, results_schema
+from prefixflow.pipeline.results.columns import (
+    CACHE_LEVELS,
+    LEDGER_SCHEMA,
+    SPAN_COLUMNS,
+    SUMMED_COLUMNS,
+    TOKEN_COLUMNS,
+    results_schema,
+)
 from prefixflow.pipeline.results.metrics import Quality
 from prefixflow.pipeline.store.durable import TABLE_METADATA, durable
 from prefixflow.pipeline.store.folder import RunFolder
@@ -36,21 +45,36 @@ from prefixflow.pipeline.tasks.task import StandaloneTask
 logger = logging.getLogger(__name__)
 
 _ROW_GROUP_BYTES = 32 << 20
-_LEDGER_FIELDS = [name for name in LEDGER_SCHEMA.names if name not in ("run_id", "status")]
+_LEDGER_FIELDS = [name for name in LEDGER_SCHEMA.names if name not in ("run_id", "status", "model", *SUMMED_COLUMNS)]
 _tokens = attrgetter(*TOKEN_COLUMNS)
-_NO_TOKENS = [0] * len(TOKEN_COLUMNS)
 
 
 class Merge:
     """It counts the totals as it writes."""
 
     def __init__(
-        self, tasks: TaskGraph, input: Input, privacy: Privacy, date: datetime.date, run_id: str, attempt: str
+        self,
+        tasks: TaskGraph,
+        models: Mapping[str, Model],
+        input: Input,
+        privacy: Privacy,
+        date: datetime.date,
+        run_id: str,
+        attempt: str,
     ) -> None:
         self._tasks, self._input, self._privacy, self._date = tasks, input, privacy, date
-        self._run_id, self._attempt = run_id, attempt
+        self._models, self._run_id, self._attempt = models, run_id, attempt
         self.rows = self.resumed_rows = self.sensitive_rows = self.cut_answers = 0
-        self.tokens: dict[str, float] = dict.fromkeys(TOKEN_COLUMNS, 0)
+        self.uncounted = 0
+        """Answers whose reply had no usage."""
+        self.billed: defaultdict[str, float] = defaultdict(int)
+        """What servers counted for the requests that they answered."""
+        counts_spans = any(model.counts_spans for model in models.values())
+        self.tokens: dict[str, float | None] = {
+            c: 0 if counts_spans or c not in SPAN_COLUMNS else None for c in TOKEN_COLUMNS
+        }
+        self.tokens["usd"] = 0 if any(model.is_priced for model in models.values()) else None
+        """The sums of what is known."""
         self.failures = Failures()
         self.quality = {task.name: Quality(input.table.class_names(task.expected)) for task in tasks if task.expected}
 
@@ -74,9 +98,12 @@ class Merge:
                 self._judge(batch, rows)
                 add_lines(batch, rows)
                 kept = as_kept(batch, self._input.kept, schema)
-                made = [self._result(answers) for answers in rows]
+                counts = [list(map(self._counts, answers)) for answers in rows]
+                made = list(map(self._result, rows, counts))
                 add_results({name: [row.get(name) for row in made] for name in schema.names} | kept)
-                add_ledger(self._ledger_columns([answer for answers in rows for answer in answers]))
+                add_ledger(
+                    self._ledger_columns([answer for answers in rows for answer in answers]) | self._summed(counts)
+                )
         for task, quality in self.quality.items():
             if quality.unreachable_rows:
                 message = "task '%s': %d rows expect an answer that it cannot give, such as %s. They count as wrong."
@@ -126,7 +153,30 @@ class Merge:
         is_own = not isinstance(self._tasks.in_order[0], StandaloneTask)
         return lambda name: name if is_own and name in names else WITHHELD
 
-    def _result(self, answers: list[Answer]) -> dict[str, Any]:
+    def _counts(self, answer: Answer) -> tuple[Any, ...]:
+        """Its `SUMMED_COLUMNS`, with None for what is unknown."""
+        model = self._models[answer.task]
+        if model.counts_spans:
+            return *_tokens(answer), None
+        if answer.counted_by == "nobody":
+            self.uncounted += answer.repeats is None
+            self.billed["requests"] += answer.repeats is None
+            return (None,) * len(SUMMED_COLUMNS)
+        if answer.prompt_tokens and not answer.skipped_tokens:
+            self.billed["requests"] += 1
+            for name in ("prompt_tokens", "cached_tokens", "completion_tokens", "usd"):
+                self.billed[name] += getattr(answer, name) or 0
+        tokens = (None if column in SPAN_COLUMNS else getattr(answer, column) for column in TOKEN_COLUMNS)
+        return *tokens, (answer.usd or 0.0) if model.is_priced else None
+
+    def _summed(self, rows: list[list[tuple[Any, ...]]]) -> dict[str, Any]:
+        """As columns of the ledger. They are added to the totals."""
+        columns = {name: [counts[at] for row in rows for counts in row] for at, name in enumerate(SUMMED_COLUMNS)}
+        for name, total in self.tokens.items():
+            self.tokens[name] = None if total is None else total + sum(filter(None, columns[name]))
+        return columns
+
+    def _result(self, answers: list[Answer], counts: list[tuple[Any, ...]]) -> dict[str, Any]:
         result: dict[str, Any] = {"run_id": self._run_id, "row": self.rows, "status": "ok"}
         if failures := [answer for answer in answers if answer.fails_its_row]:
             result |= {"status": "error", "error_code": failures[0].error_code, "error": failures[0].error}
@@ -136,10 +186,15 @@ class Merge:
         for task in by_task.keys() - {answer.task for answer in failures}:
             columns = self._tasks.columns[task]
             result |= zip(columns.fields, columns.cells(by_task[task]), strict=True)
-        totals = map(sum, zip(_NO_TOKENS, *map(_tokens, answers), strict=True))
-        for column, total in zip(TOKEN_COLUMNS, totals, strict=True):
-            result[column] = total
-            self.tokens[column] += total
+        if len(counts) == 1:
+            result |= zip(SUMMED_COLUMNS, counts[0], strict=True)
+        else:
+            for at, column in enumerate(TOKEN_COLUMNS):
+                result[column] = None if None in (own := [each[at] for each in counts]) else sum(own)
+            paid = [
+                each[-1] for answer, each in zip(answers, counts, strict=True) if self._models[answer.task].is_priced
+            ]
+            result["usd"] = None if None in paid or self.tokens["usd"] is None else sum(paid)
         result["cache"] = max((answer.cache for answer in answers), key=CACHE_LEVELS.index, default="none")
 
         attempts = {answer.attempt for answer in answers if answer.attempt}
@@ -152,6 +207,7 @@ class Merge:
     def _ledger_columns(self, answers: list[Answer]) -> dict[str, Any]:
         return {
             "run_id": [self._run_id] * len(answers),
+            "model": [self._models[answer.task].name for answer in answers],
             "status": ["error" if answer.error_code else "ok" for answer in answers],
             **{name: list(map(attrgetter(name), answers)) for name in _LEDGER_FIELDS},
         }

@@ -9,6 +9,7 @@ from prefixflow.pipeline.identity import job_keys
 from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.models.model import Model
+from prefixflow.pipeline.prices.expectation import gaps
 from prefixflow.pipeline.records import elapsed
 from prefixflow.pipeline.results.merge import Merge
 from prefixflow.pipeline.store.rounds import Round
@@ -28,7 +29,7 @@ def totals(merge: Merge, rounds: Sequence[Round], attempt: str, seconds: float, 
     decode = engine * sum(each.decode_seconds for each in stats) / (busy or 1)
     spent = {"total": seconds, "plan": sum(plan.seconds for plan in plans), "load": load, "engine": engine}
     spent |= {"prefill": engine - decode, "decode": decode}
-    discarded = sum(each.discarded_tokens for each in stats)
+    discarded, decoded = sum(each.discarded_tokens for each in stats), merge.tokens["decode_tokens"]
     return {
         "rows": merge.rows,
         "failed_rows": merge.failures.rows,
@@ -36,9 +37,9 @@ def totals(merge: Merge, rounds: Sequence[Round], attempt: str, seconds: float, 
         "sensitive_rows": merge.sensitive_rows,
         "cut_answers": merge.cut_answers,
         "errors": merge.failures.commonest(),
-        **{column: round(total, 6) for column, total in merge.tokens.items()},
+        **{column: total and round(total, 9 if column == "usd" else 6) for column, total in merge.tokens.items()},
         "discarded_tokens": discarded,
-        "forward_tokens": merge.tokens["computed_tokens"] + merge.tokens["decode_tokens"] + discarded,
+        "forward_tokens": None if decoded is None else (merge.tokens["computed_tokens"] or 0) + decoded + discarded,
         "seconds": {phase: round(value, 4) for phase, value in spent.items()},
         "device_seconds": round(busy + sum(each.load_seconds for each in stats), 4),
         "workers": max((each.worker + 1 for each in stats), default=workers),
@@ -48,6 +49,26 @@ def totals(merge: Merge, rounds: Sequence[Round], attempt: str, seconds: float, 
         "eager_steps": sum(each.eager_steps for each in stats),
         "metrics": {task: quality.result() for task, quality in merge.quality.items()},
     }
+
+
+def on_servers(merge: Merge, rounds: Sequence[Round], usd_at_most: float) -> dict[str, Any] | None:
+    """None for a job without a server."""
+    if not (plans := [round_.plan.expected for round_ in rounds if round_.plan.expected]):
+        return None
+    stats = [each for round_ in rounds for each in round_.stats() if each.requests or each.cache_reports]
+    expected: dict[str, Any] = {name: sum(plan[name] or 0 for plan in plans) for name in plans[0]}
+    real: dict[str, Any] = {name: merge.billed[name] for name in expected}
+    if merge.tokens["usd"] is None:
+        expected["usd"] = real["usd"] = None
+    server = {
+        "requests": sum(each.requests for each in stats),
+        "retries": sum(each.retries for each in stats),
+        "reports_cached_tokens": any(each.cache_reports for each in stats),
+        "replies_without_usage": merge.uncounted,
+        "usd_at_most": None if real["usd"] is None else round(max(usd_at_most, real["usd"]), 9),
+    }
+    found = gaps(expected, real, server, len({each.attempt for each in stats})) if real["requests"] else []
+    return server | {"expected": expected, "real": real, "gaps": found}
 
 
 def settings(job: Job, options: Options, table: Table, model: Model) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class Answering:
         """By shard, how many of the tracker's answers are stored."""
         self._stats: list[WorkerStats] = []
         """Those that are not."""
-        self._save_at = time.monotonic() + SAVE_SECONDS
+        self._save_at, self._has_paid = time.monotonic() + SAVE_SECONDS, False
         self._total = sum(shard.requests for shard in tracker.shards)
         self._stored = self._total - sum(tracker.shards[shard].requests for shard in self._pending)
         self._bar = AnswerBar(self._total, self._stored + kept, unit)
@@ -71,23 +71,24 @@ class Answering:
         self._bar.close()
 
     def _advance(self) -> None:
-        if time.monotonic() >= self._save_at:
+        if (started := time.monotonic()) >= self._save_at:
             self._save_parts()
-        answers, stats, tokens = self._dispatch.advance()
+            self._publish()
+            now = time.monotonic()
+            self._save_at = now + min(max(SAVE_SECONDS, (now - started) / _SAVING_SHARE), _SLOW_SAVE_SECONDS)
+        elif self._has_paid:
+            self._save_parts()
+        answers, stats, tokens, self._has_paid = self._dispatch.advance()
         self._stats = summed([*self._stats, *stats])
         self._tracker.add(answers)
         self._bar.add(tokens, answers)
 
     def _save_parts(self) -> None:
-        started = time.monotonic()
         for shard, answers in self._tracker.under_way.items():
             if part := answers[self._saved[shard] :]:
                 self._round.store_part(shard, part, self._stats)
                 self._saved[shard] = len(answers)
                 self._after_storing(part)
-        self._publish()
-        now = time.monotonic()
-        self._save_at = now + min(max(SAVE_SECONDS, (now - started) / _SAVING_SHARE), _SLOW_SAVE_SECONDS)
 
     def _after_storing(self, answers: list[Answer]) -> None:
         self._stats = []

@@ -68,7 +68,8 @@ def check_job(job: Job | str | Path, options: Options) -> CheckedJob:
     job = job if isinstance(job, Job) else Job.from_file(job)
     if options.input is None and job.input is None:
         raise JobError("the job has no input: set the 'input' key or pass --input")
-    date, has_own_model = options.date or datetime.date.today(), bool(options.model or job.model)
+    date = options.date or datetime.date.today()
+    has_own_model = bool(options.model or job.model or any(task.model for task in job.tasks.values()))
     given, folder = (job.input, job.folder) if options.input is None else (options.input, Path.cwd())
     table = Table(given, folder, date, ReadingSettings(**job.reading_given() | options.reading_given()))
     files = JobFiles(job.folder, date)

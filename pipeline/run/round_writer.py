@@ -2,18 +2,22 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 from prefixflow.pipeline.advice.warnings import job_warnings
 from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.planning.builder import RequestBuilder
+from prefixflow.pipeline.planning.front_coding import with_shared
 from prefixflow.pipeline.planning.kept_prefixes import PrefixPicker
 from prefixflow.pipeline.planning.planner import Sinks, Source, plan_round
 from prefixflow.pipeline.planning.shards import SHARD_SECONDS, Ordered, Shard, cut_shards, most_requests
+from prefixflow.pipeline.planning.sorter import TreeSorter
+from prefixflow.pipeline.planning.traffic import Traffic
+from prefixflow.pipeline.prices.expectation import Expected
 from prefixflow.pipeline.store.answer_files import answer_writer
 from prefixflow.pipeline.store.rounds import Round, RoundFolder, StoredPlan
 
@@ -28,6 +32,7 @@ def write_round(
     earlier: Sequence[Round],
     sources: Sequence[Source],
     attempt: str,
+    expect: Callable[[Traffic], Expected | None],
 ) -> Round:
     """The folder must not exist."""
     started, retired, model = time.perf_counter(), folder.begin(), builder.model
@@ -35,6 +40,10 @@ def write_round(
 
     def write_shards(ordered: Iterator[Ordered], count: int) -> None:
         picker, most = PrefixPicker(count), most_requests(count, model.workers)
+        if model.in_table_order:
+            sorter = TreeSorter(Path(mkdtemp(dir=scratch)), place=lambda _: b"")
+            sorter.add(request for request, _ in ordered)
+            ordered = with_shared(sorter.sorted())
         ordered = map(picker.note, ordered) if options.cache == "all" else ordered
         for shard in cut_shards(ordered, options.shard_rows, SHARD_SECONDS * model.tokens_per_second, most):
             folder.write_shard(len(shards), [request for request, _ in shard])
@@ -65,5 +74,6 @@ def write_round(
         keepers=keepers,
         insights=insights,
         shards=shards,
+        expected=expect(plan.left),
     )
     return folder.finish(stored, plan.traffic)

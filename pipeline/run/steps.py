@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from prefixflow.pipeline.backends.backend import Backend, Workers
+from prefixflow.pipeline.backends.backend import Attempt, Backend, Workers
 from prefixflow.pipeline.caches.result_cache import ResultCache
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.options import Options
@@ -22,14 +22,14 @@ from prefixflow.pipeline.planning.planner import Source
 from prefixflow.pipeline.records import Answer, Request
 from prefixflow.pipeline.results.merge import Merge
 from prefixflow.pipeline.results.result import RunResult
-from prefixflow.pipeline.results.summary import settings, totals
+from prefixflow.pipeline.results.summary import on_servers, settings, totals
 from prefixflow.pipeline.retries import writing_to
 from prefixflow.pipeline.run.answering import Answering
 from prefixflow.pipeline.run.checked_job import CheckedJob, check_job, models_of
 from prefixflow.pipeline.run.early_stop import EarlyStop
 from prefixflow.pipeline.run.output import Output, open_output
 from prefixflow.pipeline.run.round_writer import write_round
-from prefixflow.pipeline.store.folder import default_folder, now
+from prefixflow.pipeline.store.folder import default_folder, now, spent_at_most
 from prefixflow.pipeline.store.place import open_place
 from prefixflow.pipeline.store.rounds import Round, RoundFolder
 
@@ -84,7 +84,8 @@ class Run:
         """Whether the folder already held the finished run."""
         self._writing = partial(writing_to, output.place.name)
         in_order = dict.fromkeys(backends[task.name] for task in checked.tasks)
-        self._lanes = list(map(self._lane, in_order, checked.builders(models_of(backends))))
+        self._models = models_of(backends)
+        self._lanes = list(map(self._lane, in_order, checked.builders(self._models)))
         self._rounds: list[Round] = []
         self._answering: dict[int, Answering] = {}
         self._started: dict[Backend, Workers] = {}
@@ -131,11 +132,15 @@ class Run:
     def _workers(self, lane: _Lane) -> Workers:
         """One model's at a time, since each may take all the memory that is free."""
         if lane.backend not in self._started:
-            self._started.clear()
-            self._running.close()
-            starting = lane.backend.start(self._attempt, lane.cache.prefix_settings if lane.cache else None)
-            self._started[lane.backend] = self._running.enter_context(starting)
+            self._stop_workers()
+            prefixes = lane.cache.prefix_settings if lane.cache else None
+            attempt = Attempt(self._attempt, self._output.folder.work, self._output.publish, prefixes)
+            self._started[lane.backend] = self._running.enter_context(lane.backend.start(attempt))
         return self._started[lane.backend]
+
+    def _stop_workers(self) -> None:
+        self._started.clear()
+        self._running.close()
 
     def _begin(self, round_: Round) -> Answering:
         checked, lane, follow_ups = self._checked, self._lanes[round_.index % len(self._lanes)], None
@@ -169,7 +174,9 @@ class Run:
         job, options, sources = self._checked.job, self._checked.options, lane.sources(index)
         # The KV pool takes the memory that is free, so models that help to plan must have had their share first.
         sources += [] if job.plans_with_models else [partial(self._start_ahead, lane)]
-        round_ = write_round(folder, job, options, lane.builder, self._rounds, sources, self._attempt)
+        round_ = write_round(
+            folder, job, options, lane.builder, self._rounds, sources, self._attempt, lane.backend.expect
+        )
         self._output.publish()
         return round_
 
@@ -181,12 +188,16 @@ class Run:
 
     def _write_results(self) -> dict[str, Any]:
         checked, output, model = self._checked, self._output, self._lanes[0].builder.model
-        merge = Merge(checked.tasks, checked.input, checked.privacy, checked.date, self.run_id, self._attempt)
+        merge = Merge(
+            checked.tasks, self._models, checked.input, checked.privacy, checked.date, self.run_id, self._attempt
+        )
         with self._writing():
             merge.write(output.folder, self._rounds, checked.options.model or checked.job.model)
             seconds = time.perf_counter() - self._start_time
             summary = {"run_id": self.run_id, "started_at": output.manifest["started_at"], "finished_at": now()}
             summary |= totals(merge, self._rounds, self._attempt, seconds, model.workers)
+            self._stop_workers()  # They settle what they have spent.
+            summary["server"] = on_servers(merge, self._rounds, spent_at_most(output.folder.work))
             summary |= settings(checked.job, checked.options, checked.input.table, model)
             stored = output.finish(summary | self._rounds[0].plan.insights)
         for cache in filter(None, (lane.cache for lane in self._lanes)):

@@ -35,6 +35,9 @@ def _copies(duplicates: pa.RecordBatch, answers: pa.Table, run_id: str) -> list[
 def _copy(original: Answer, duplicate: Answer, run_id: str) -> Answer:
     copied = {name: getattr(original, name) for name in _COPIED}
     answer = replace(duplicate, **copied, matched_run_id=run_id, matched_row=original.row)
+    if original.counted_by != "engine":  # The plan's count was an estimate.
+        answer.prompt_tokens = answer.skipped_tokens = original.prompt_tokens
+        answer.counted_by = original.counted_by
     if original.error:
         answer.error_code, answer.error = original.error_code, duplicate.blame(f"row {duplicate.row}", original.cause)
     if original.error and not original.prompt_tokens:  # It was refused, so nothing was saved.

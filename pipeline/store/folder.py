@@ -21,12 +21,18 @@ from prefixflow.pipeline.store.fingerprint import Fingerprint
 LOCK, MANIFEST = ".lock", "run.json"
 NEXT = ".next"
 """The folder of a run that is to replace this one."""
+SPENDING = "spending.json"
 _GROUP_AND_OTHERS = 0o077
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+
+
+def spent_at_most(work: Path) -> float:
+    """The dollars that servers can have billed, with each request whose reply was lost at its worst."""
+    return float((read_json(work / SPENDING) or {}).get("usd_at_most", 0))
 
 
 def default_folder(name: str, fingerprint: Fingerprint) -> Path:

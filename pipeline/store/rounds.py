@@ -1,7 +1,7 @@
 """One round in the run folder: its plan, its shards of requests, and their answers."""
 
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,8 @@ class StoredPlan:
     insights: dict[str, Any]
     """For the first round, its `tree` and the job's `warnings`."""
     shards: list[Shard]
+    expected: Mapping[str, Any] | None = None
+    """What a server should count and bill."""
 
 
 class RoundFolder:
@@ -60,7 +62,7 @@ class RoundFolder:
     def load(self) -> "Round | None":
         """None if the plan is missing or damaged."""
         stored, names = read_json(self._plan), [field.name for field in fields(StoredPlan)]
-        if stored is None or not stored.keys() >= set(names):
+        if stored is None or not (stored := {"expected": None} | stored).keys() >= set(names):
             return None
         stored["shards"] = [Shard(*shard) for shard in stored["shards"]]
         loaded = Round(self, StoredPlan(**{name: stored[name] for name in names}))

@@ -18,6 +18,7 @@ _IS_FOLLOW_UP = pc.field("is_follow_up")
 class ShardAnswers:
     def __init__(self, folder: Path, shard: int) -> None:
         self._folder, self._shard = folder, shard
+        self._next_part: int | None = None
         self.file = folder / f"answers-{shard:05}.parquet"
         self.follow_ups = folder / f"follow-ups-{shard:05}.parquet"
         """They are set aside for the later round that plans them."""
@@ -33,9 +34,11 @@ class ShardAnswers:
         return {order for orders in own for order in orders}
 
     def add(self, answers: Sequence[Answer], stats: Iterable[WorkerStats]) -> None:
-        kept = len(self.parts)
-        self._drop_parts(kept)
-        write_answers(self._part(kept), answer_table(answers), stats)
+        if self._next_part is None:
+            self._drop_parts(kept := len(self.parts))
+            self._next_part = kept
+        write_answers(self._part(self._next_part), answer_table(answers), stats)
+        self._next_part += 1
 
     def close(self, answers: Sequence[Answer] = (), stats: Iterable[WorkerStats] = ()) -> None:
         """Join the parts and these last answers."""

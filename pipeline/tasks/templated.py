@@ -143,6 +143,10 @@ class TemplatedTask(RowTask):
             texts.append(" ".join([*map(row.text, document), prompt]))
         return not self._example_texts.isdisjoint(map(plain_text, texts))
 
+    @property
+    def own_decoding(self) -> Decoding:
+        return self._kind.decoding
+
     def decoding(self, row: Row) -> Decoding:
         return self._kind.decoding
 

@@ -8,14 +8,15 @@ from functools import partial
 from importlib.util import find_spec
 
 from prefixflow.engine.child import Child, ChildDied
+from prefixflow.pipeline.backends.backend import Attempt
 from prefixflow.pipeline.backends.engine.checkpoint import Checkpoint
 from prefixflow.pipeline.backends.engine.child_executor import ChildExecutor
 from prefixflow.pipeline.backends.engine.dispatcher import Pool
 from prefixflow.pipeline.backends.engine.executor import Executor, LocalExecutor
 from prefixflow.pipeline.backends.engine.worker import Call, Worker, WorkerSettings
-from prefixflow.pipeline.caches.database import PrefixSettings
 from prefixflow.pipeline.errors import JobError, RunError
 from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.records import Answer, Request
 
 logger = logging.getLogger(__name__)
@@ -28,9 +29,14 @@ class EngineBackend:
         self.checkpoint, self.model, self._options = checkpoint, checkpoint.model, options
         self._isolates = options.isolates(checkpoint.settings.device)
 
+    def expect(self, traffic: Traffic) -> None:
+        """The plan is exact."""
+
     @contextmanager
-    def start(self, attempt: str, prefixes: PrefixSettings | None) -> Iterator[Pool]:
-        with self._executor(replace(self.checkpoint.settings, attempt=attempt, cache=prefixes)) as executor:
+    def start(self, attempt: Attempt) -> Iterator[Pool]:
+        with self._executor(
+            replace(self.checkpoint.settings, attempt=attempt.name, cache=attempt.prefixes)
+        ) as executor:
             yield Pool(executor, self.model.uses_branch_points)
 
     def answer_alone(self, requests: list[Request]) -> list[Answer]:

@@ -40,7 +40,7 @@ class Window:
         self._counts: LRUCache[bytes, int] = LRUCache(_REMEMBERED)
         self._chunks: LRUCache[object, list[Span]] = LRUCache(_REMEMBERED, lambda spans: min(len(spans), _REMEMBERED))
         self._scorers: LRUCache[object, tuple[int, Scorer]] = LRUCache(_REMEMBERED, lambda s: min(s[0], _REMEMBERED))
-        self._label_tokens = lru_cache(maxsize=256)(lambda labels: max(map(self.count, labels)))
+        self.label_tokens = lru_cache(maxsize=256)(lambda labels: max(map(self.count, labels)))
 
     def count(self, text: str) -> int:
         """The tokens of a user's text."""
@@ -60,7 +60,7 @@ class Window:
         """What is kept free for the answer and its thought. A default may take a quarter of the window."""
         thought = self.thoughts.reserved(decoding) if decoding.thinking else 0
         if decoding.labels:
-            return thought + self._label_tokens(decoding.labels) + 1 + JOIN_TOKENS
+            return thought + self.label_tokens(decoding.labels) + 1 + JOIN_TOKENS
         return thought + (decoding.max_tokens or min(decoding.typical_tokens, max(1, self.size // 4)))
 
     def left(self, prompt: Prompt) -> int:

@@ -17,11 +17,14 @@ class Parrot:
     """It reads messages, as a server does, and answers the last with `reply`."""
 
     def __init__(self, name, reply, date):
-        self.model = Model(name=name, version="1", chat=ProviderChat(RoughTokenizer(), date), reads_messages=True)
+        self.model = Model(name=name, version=name, chat=ProviderChat(RoughTokenizer(), date), reads_messages=True)
         self.reply, self.heard = reply, []
 
+    def expect(self, traffic):
+        return None
+
     @contextmanager
-    def start(self, attempt, prefixes):
+    def start(self, attempt):
         yield SimpleNamespace(wait_until_ready=lambda: None, dispatch=self.dispatch)
 
     def dispatch(self, work):
@@ -29,7 +32,7 @@ class Parrot:
         return SimpleNamespace(order=work.pending, advance=lambda: Progress(self.answer_alone([next(requests)])))
 
     def answer_alone(self, requests):
-        self.heard += [json.loads(request.conversation)["messages"][-1]["content"] for request in requests]
+        self.heard += [json.loads(request.conversation)[0][-1]["content"] for request in requests]
         return [
             Answer(**each.origin(), text=self.reply(text), key=each.key, prompt_tokens=each.length)
             for each, text in zip(requests, self.heard[-len(requests) :], strict=True)

@@ -1,5 +1,6 @@
 import datetime
 import json
+from dataclasses import replace
 
 import pytest
 from genai_prices import Usage, calc_price
@@ -68,11 +69,14 @@ def test_ten_questions_on_one_document_cost_2_15_documents():
     assert not notes(prompts, price)
 
 
-def test_one_question_costs_more_with_explicit_caching_and_says_so():
-    price, prompts = price_of("anthropic:claude-sonnet-4-5"), [[0] * 5000]
-    dollars = totals(prompts, price)
+def test_one_question_is_not_marked_and_a_prefix_that_expires_costs_more():
+    price = price_of("anthropic:claude-sonnet-4-5")
+    dollars = totals([[0] * 5000], price)
+    assert dollars["planned_order"] == dollars["uncached"]
+    slow, prompts = replace(price, rules=price.rules.model_copy(update={"requests_per_minute": 0.1})), [[0] * 5000] * 2
+    dollars = totals(prompts, slow)
     assert dollars["planned_order"] == pytest.approx(1.25 * dollars["uncached"])
-    assert "costs more" in notes(prompts, price)
+    assert "costs more" in notes(prompts, slow)
 
 
 def test_free_writes_are_never_said_to_cost_more():

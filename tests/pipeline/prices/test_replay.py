@@ -32,7 +32,7 @@ def simulate(prompts, rules):
         hit = max((len(key) for key in keys if expiry.get(key, -1) >= now), default=0)
         expiry |= dict.fromkeys(keys, now + rules.ttl_seconds)
         billable = [0, *(end for end in range(0, len(prompt) + 1, rules.block_tokens) if end >= rules.minimum_tokens)]
-        read, held = (max(end for end in billable if end <= most) for most in (hit, max(marked, default=len(prompt))))
+        read, held = (max(end for end in billable if end <= most) for most in (hit, max(marked, default=0)))
         usage.append((read, held - read))
     return usage
 

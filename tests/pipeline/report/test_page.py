@@ -54,8 +54,10 @@ def test_a_browser_shows_the_page_offline_with_rows_as_text(comparison):
     assert len(backgrounds) == 2
 
 
-def test_one_question_costs_more_with_explicit_caching_and_the_page_says_so(tiny_model, run, rates):
-    result = run(Job(model=tiny_model, input=pl.DataFrame({"prompt": ["The rent is due. " * 20]}), max_tokens=1))
+def test_the_page_says_when_caching_costs_more(tiny_model, run, tmp_path):
+    (rates := tmp_path / "dear.yaml").write_text("{input: 1, output: 1, cache_read: 1, cache_write: 2, breakpoints: 1}")
+    prompts = pl.DataFrame({"prompt": ["The rent is due. " * 20 + end for end in "?!"]})
+    result = run(Job(model=tiny_model, input=prompts, max_tokens=1))
     assert "Caching costs more than none" in report_runs(result.folder, price=rates).read_text()
 
 
@@ -102,7 +104,7 @@ def test_tasks_with_different_schemas_share_no_prefix_at_a_provider(make_job, ru
         return [costs.filter(scenario=scenario)["usd"].sum() for scenario in ("planned_order", "uncached")]
 
     (same, plain), (parted, also_plain) = dollars("boolean", "boolean"), dollars("boolean", "null")
-    assert same < plain and parted > also_plain
+    assert same < plain and parted == also_plain
 
 
 def test_the_page_does_not_grow_with_the_rows(tiny_model, run):
