@@ -20,7 +20,7 @@ _RESPONSE = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Lengt
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 40_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[20_000, 60_000])
     sizes, (first, *others) = parser.parse_args().rows, sorted(os.sched_getaffinity(0))
     with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
         os.sched_setaffinity(0, others or [first])
