@@ -7,11 +7,13 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from multiprocessing import Process
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import polars as pl
+import psutil
 
 _USAGE = {"prompt_tokens": 200, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 190}}
 _REPLY = json.dumps({"choices": [{"message": {"content": "late"}, "finish_reason": "stop"}], "usage": _USAGE}).encode()
@@ -20,7 +22,7 @@ _RESPONSE = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Lengt
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[20_000, 60_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[30_000])
     sizes, (first, *others) = parser.parse_args().rows, sorted(os.sched_getaffinity(0))
     with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
         os.sched_setaffinity(0, others or [first])
@@ -54,12 +56,17 @@ def _run(folder: Path, rows: int, port: int) -> None:
     (folder / "job.yaml").write_text(json.dumps(job | {"system": "Sort each ticket with care. " * 30, "tasks": tasks}))
     command = ["-m", "prefixflow.cli", "run", "job.yaml", "-o", "run", "--no-prefect", "--cache-dir", "cache"]
     child = subprocess.Popen([sys.executable, *command], cwd=folder, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
+    sizes = []
+    while child.poll() is None:
+        if any(folder.glob("run/work/round-0/answers-*")) and not any(folder.glob("run/*results*")):
+            sizes.append(psutil.Process(child.pid).memory_info().rss / 1e6)
+        time.sleep(0.5)
+    if child.returncode:
         sys.exit("the run failed")
     seconds = json.loads((folder / "run" / "summary.json").read_text())["seconds"]
     rates = f"{rows / seconds['engine']:,.0f} a second while sending, {rows / seconds['total']:,.0f} over the run"
-    print(f"{rows:,} requests: {rates}; peak {usage.ru_maxrss / 1e3:,.0f} MB")
+    memory = f"{max(sizes[: len(sizes) // 2]):,.0f} MB in the first half of sending, {max(sizes):,.0f} MB in all"
+    print(f"{rows:,} requests: {rates}; {memory}")
 
 
 if __name__ == "__main__":

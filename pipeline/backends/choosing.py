@@ -47,6 +47,9 @@ def choose_backends(
             raise JobError(f"the lines name the model {job.model}; to run another, pass --model. {error}") from None
 
     places = {task: _place(job, options, task) for task in tasks.columns}
+    has_own = bool(job.tasks) and all(task.server or task.model for task in job.tasks.values())
+    if options.server and options.server.url != (LOCAL,) and has_own:
+        raise JobError("--server replaces the job's server, but every task has a model or a server of its own")
     _check_options(options, [server for _, server in places.values()])
     backends = {task: backend(*place) for task, place in places.items()}
     for task in tasks:
@@ -59,8 +62,9 @@ def _place(job: Job, options: Options, name: str) -> tuple[str | None, Server | 
     """The task's own model, if it has one, and its server."""
     task, server = job.tasks.get(name), options.server or job.server
     if job.server and options.server and bool(job.server.provider) == bool(options.server.provider) is False:
-        server = job.server.model_copy(update={"url": options.server.url})  # Another address for the same kind.
-    if task and (task.server or task.model):
+        own = {"url": options.server.url, "api_key_env": options.server.api_key_env}  # A key is for one address.
+        server = options.server if options.server.url == (LOCAL,) else job.server.model_copy(update=own)
+    if task and (task.server or task.model) and not (options.server and options.server.url == (LOCAL,)):
         server = task.server
     return task.model if task else None, None if server is None or server.url == (LOCAL,) else server
 

@@ -55,7 +55,8 @@ class ResultCache:
         """Store what the model has just answered."""
         privacy = self._builder.drafter.privacy
         good = [each for each in answers if each.key and not each.error_code and not privacy.withholds(each)]
-        self._results.add(good, run_id)
+        # Without its length, nothing says which limits an answer fits.
+        self._results.add([each for each in good if each.counted_by != "nobody"], run_id)
         self._results.flush()
         make_room(self._database, self._settings.size)
 

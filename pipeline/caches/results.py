@@ -12,6 +12,7 @@ from more_itertools import chunked
 
 from prefixflow.pipeline.answers.decoding import load_decoding
 from prefixflow.pipeline.answers.scores import dump_scores, load_scores
+from prefixflow.pipeline.answers.thoughts import DEFAULT_BUDGET
 from prefixflow.pipeline.caches.database import CacheSettings, Database
 from prefixflow.pipeline.records import Answer, Request
 
@@ -38,7 +39,10 @@ class StoredAnswer(NamedTuple):
 
     def fits(self, request: Request) -> bool:
         """Whether the request would get the same answer under its own limit, in which a thought has no part."""
-        limit = request.max_tokens - load_decoding(request.decoding).thought_tokens
+        decoding = load_decoding(request.decoding)
+        limit = request.max_tokens - decoding.thought_tokens
+        if request.conversation and self.reasoning and not self.reasoning_tokens:  # Its server counts both as one.
+            limit += DEFAULT_BUDGET if decoding.thinking is True else decoding.thinking
         length = self.completion_tokens - self.reasoning_tokens
         return length == limit and not request.must_end if self.finish_reason == "length" else length <= limit
 

@@ -16,7 +16,7 @@ import polars as pl
 
 from prefixflow.engine.step import Indices
 from prefixflow.pipeline.commands.run import run_job
-from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.errors import CostError, JobError
 from prefixflow.pipeline.job.options import Options, Pricing
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.planning.builder import RequestBuilder
@@ -133,7 +133,11 @@ def _warm_up(job: Job, builder: RequestBuilder, options: dict[str, Any]) -> None
 
 def _run(job: Job, folder: Path, options: dict[str, Any], cache: str) -> RunResult:
     gc.collect()  # The last engine's pool must be gone before the next one is sized.
-    return run_job(job, folder, **options, cache=cache)
+    try:
+        return run_job(job, folder, **options, cache=cache)
+    except CostError:
+        message = "stopped by --max-cost. A comparison cannot go on from here: another starts again, and pays again."
+        raise CostError(message) from None
 
 
 def _whole_groups(traffic: Traffic, rows: int) -> set[int]:

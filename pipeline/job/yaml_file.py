@@ -204,7 +204,7 @@ def _check_not_cut(node: yaml.ScalarNode, place: Place) -> None:
     end = node.end_mark
     is_name = bool(place) and place[-1] in _TEXT_KEYS - _PROMPT_KEYS and len(place) != 2  # If cut, it is not found.
     is_text = (_holds_text(place) and not is_name) or place[:3:2] == ("tasks", "for_each")
-    behind = (end.buffer or "")[end.pointer : end.pointer + 3]
+    behind = (end.buffer or "")[end.pointer : (end.pointer or 0) + 3]
     if is_text and node.value and not node.style and re.match(r" #\w", behind):
         raise JobError(
             f"{end.name}, line {end.line + 1}: the text ends at ' #', which starts a comment. "

@@ -47,6 +47,8 @@ class Output:
             self._replace()
         elif replacement.folder.read_manifest() is None:
             replacement.discard()
+        for folder in (home, replacement.folder) if options.overwrite else ():
+            folder.check_has_no_batches()
         self.folder = replacement.folder if not options.overwrite and replacement.is_of(fingerprint) else home
         """Where the work is done: the output folder itself, or its replacement."""
         manifest = self.folder.check(fingerprint, options.overwrite)

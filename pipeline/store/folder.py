@@ -21,7 +21,7 @@ from prefixflow.pipeline.store.fingerprint import Fingerprint
 LOCK, MANIFEST = ".lock", "run.json"
 NEXT = ".next"
 """The folder of a run that is to replace this one."""
-SPENDING = "spending.json"
+SPENDING, BATCHES = "spending.json", "batches"
 _GROUP_AND_OTHERS = 0o077
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -91,6 +91,14 @@ class RunFolder:
                 "Choose another folder with --output, or replace that run with --overwrite."
             )
         return manifest
+
+    def check_has_no_batches(self) -> None:
+        """Ahead of replacing its run."""
+        if not self.summary.exists() and any((batches := self.work / BATCHES).glob("*.json")):
+            raise JobError(
+                f"{self.name} has batches at a provider, which are paid for. Collect them with the same command "
+                f"without --overwrite, or give them up by deleting {batches}."
+            )
 
     def lock(self) -> None:
         try:

@@ -12,7 +12,7 @@ import tokenizers
 from prefixflow.pipeline.backends.backend import Attempt, Workers
 from prefixflow.pipeline.backends.server.anthropic_messages import AnthropicMessages
 from prefixflow.pipeline.backends.server.batch_apis import AnthropicBatches, OpenAIBatches
-from prefixflow.pipeline.backends.server.batches import Batches
+from prefixflow.pipeline.backends.server.batches import Batches, read_batches
 from prefixflow.pipeline.backends.server.branches import Branches
 from prefixflow.pipeline.backends.server.clients import Client, ProviderClient, UrlClient, without_login
 from prefixflow.pipeline.backends.server.connection import Connection
@@ -108,6 +108,8 @@ class ServerBackend:
                 api = (OpenAIBatches if server.provider == "openai" else AnthropicBatches)(only)
                 yield (batches := Batches(connection, api, attempt, addresses))
                 batches.forget_collected()
+            elif read_batches(attempt.folder, self.model.name):
+                raise JobError("the run has batches at the provider, which are paid for: put 'batch: true' back")
             else:
                 most = max(1, server.concurrency // len(clients)) if server.concurrency else most
                 pace = Pace(server.requests_per_minute, server.tokens_per_minute)

@@ -18,9 +18,10 @@ from prefixflow.pipeline.backends.server.clients import CallFailed, Response
 from prefixflow.pipeline.backends.server.connection import Connection, in_order
 from prefixflow.pipeline.backends.server.replicas import backoff
 from prefixflow.pipeline.backends.server.verdicts import Verdict, verdict
-from prefixflow.pipeline.errors import RunError
+from prefixflow.pipeline.errors import JobError, RunError
 from prefixflow.pipeline.records import Answer, Request, WorkerStats
 from prefixflow.pipeline.store.durable import read_json, write_json
+from prefixflow.pipeline.store.folder import BATCHES
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ _QUEUE_FULL = "token_limit_exceeded"
 @dataclass(eq=False)
 class Batch:
     file: Path
+    model: str
     custom_ids: list[str]
     worst_usd: float
     sent_at: float
@@ -51,7 +53,16 @@ class Batch:
         write_json(self.file, {name: getattr(self, name) for name in _STORED})
 
 
-_STORED = ("custom_ids", "worst_usd", "sent_at", "id")
+def read_batches(work: Path, model: str) -> list[Batch]:
+    batches = []
+    for file in sorted((work / BATCHES).glob("*.json")):
+        if not (stored := read_json(file)) or not stored.keys() >= set(_STORED):
+            raise RunError(f"{file} is damaged, so its batch is lost. Delete it to send its requests again.")
+        batches.append(Batch(file, **{name: stored[name] for name in _STORED}))
+    return [batch for batch in batches if batch.model == model]
+
+
+_STORED = ("model", "custom_ids", "worst_usd", "sent_at", "id")
 
 
 class Batches:
@@ -59,7 +70,7 @@ class Batches:
 
     def __init__(self, connection: Connection, api: BatchApi, attempt: Attempt, address: str) -> None:
         self.connection, self.api, self.publish, self.address = connection, api, attempt.publish, address
-        self.folder = attempt.folder / "batches"
+        self.folder = attempt.folder / BATCHES
         self.collected: list[Batch] = []
 
     def wait_until_ready(self) -> None:
@@ -68,14 +79,6 @@ class Batches:
     def dispatch(self, work: Work) -> "BatchDispatcher":
         self.forget_collected()
         return BatchDispatcher(self, work)
-
-    def read(self) -> list[Batch]:
-        batches = []
-        for file in sorted(self.folder.glob("*.json")):
-            if not (stored := read_json(file)) or not stored.keys() >= set(_STORED):
-                raise RunError(f"{file} is damaged, so its batch is lost. Delete it to send its requests again.")
-            batches.append(Batch(file, **{name: stored[name] for name in _STORED}))
-        return batches
 
     def forget_collected(self) -> None:
         if self.collected:
@@ -92,16 +95,21 @@ class BatchDispatcher:
     def __init__(self, batches: Batches, work: Work) -> None:
         self._batches, self._connection, self._api = batches, batches.connection, batches.api
         self._requests, self.order = in_order(work), list(work.pending)
-        self._earlier = {custom_id: batch for batch in batches.read() for custom_id in batch.custom_ids}
+        earlier = read_batches(batches.folder.parent, self._connection.translator.model)
+        self._earlier = {custom_id: batch for batch in earlier for custom_id in batch.custom_ids}
         self._ready: deque[Pending] = deque()
         self._open: dict[Batch, None] = {}
         self._held = self._failures = 0
         self._most_requests, self._most_open = self._api.most_requests, float("inf")
         self._stats = WorkerStats(attempt=self._connection.attempt, worker=0)
         self._counted_to = time.monotonic()
+        self._stop: Exception | None = None
+        """It is raised once the other answers of its batch, which are paid for, have been stored."""
 
     def advance(self) -> Progress:
         self._batches.forget_collected()
+        if self._stop:
+            raise self._stop
         self._take_on()
         try:
             answers = [] if self._submit() else self._poll()
@@ -135,7 +143,8 @@ class BatchDispatcher:
 
     def _submit(self) -> bool:
         """Whether there was a batch to submit."""
-        batch = Batch(self._batches.folder / f"{uuid.uuid4().hex}.json", [], 0, time.time())
+        file = self._batches.folder / f"{uuid.uuid4().hex}.json"
+        batch = Batch(file, self._connection.translator.model, [], 0, time.time())
         if len(self._open) >= self._most_open or not (lines := self._fill(batch)):
             return False
         self._connection.spending.reserve(batch.worst_usd)
@@ -238,7 +247,11 @@ class BatchDispatcher:
     def _after_failure(self, pending: Pending, optional: Collection[str], response: Response | None) -> Answer | None:
         """None if the request is to go into another batch."""
         connection = self._connection
-        found = response and verdict(response, self._batches.address, connection.translator.model)
+        try:
+            found = response and verdict(response, self._batches.address, connection.translator.model)
+        except (JobError, RunError) as error:
+            self._stop = error
+            return None
         if response and found in (Verdict.REJECTED, Verdict.TOO_LONG):
             return connection.after_refusal(pending, optional, response, found)
         pending.failures += 1

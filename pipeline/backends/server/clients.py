@@ -30,6 +30,12 @@ class Response(NamedTuple):
     """False if no connection was made, so that nothing can have been billed."""
 
     @property
+    def may_be_billed(self) -> bool:
+        """A gateway can answer with an error after the model has done the work."""
+        status = self.status or 500
+        return self.was_sent and (status in (200, 408) or (status >= 500 and status not in (503, 529)))
+
+    @property
     def complaint(self) -> str:
         """The server's own words."""
         text = self.content.decode(errors="replace")
@@ -71,6 +77,7 @@ class UrlClient:
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx.Timeout(REPLY_SECONDS, connect=CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
+            mounts={"http://": None},  # A proxy could read it. Of HTTPS it sees only the address.
         )
 
     def post(self, path: str, body: Body) -> Response:

@@ -168,7 +168,7 @@ class Dispatcher:
         if answer := self._read(flight, response):
             connection.spending.settle(flight.worst_usd, flight.worst_usd if answer.usd is None else answer.usd)
         else:
-            if not response.was_sent or response.status not in (None, 200):  # The others may have been billed.
+            if not response.may_be_billed:
                 connection.spending.settle(flight.worst_usd, 0)
             try:
                 answer = self._after_failure(flight, response)

@@ -35,9 +35,7 @@ class OpenAIChat:
     def refusal(self, decoding: Decoding, messages: Sequence[Message]) -> str | None:
         if messages and is_prefilled(messages):
             return "cannot continue an assistant's turn"
-        if decoding.thinking not in (False, True):
-            return "takes no budget for a thought: write 'thinking: true'"
-        return common_refusal(decoding, messages, _SETTINGS)
+        return _budget_refusal(decoding) or common_refusal(decoding, messages, _SETTINGS)
 
     def body(self, call: Call) -> tuple[Body, Collection[str]]:
         body, extras = _common(call)
@@ -52,6 +50,8 @@ class OpenAIChat:
 
     def reply(self, body: Any) -> Reply:
         choice, counts = body["choices"][0], body.get("usage") or {}
+        if choice.get("finish_reason") in ("abort", "error"):
+            raise ValueError("the server gave the answer up")
         message, usage, logprobs = choice["message"], None, None
         if isinstance(counts.get("prompt_tokens"), int) and isinstance(counts.get("completion_tokens"), int):
             read, written = (counts.get(f"{part}_tokens_details") or {} for part in ("prompt", "completion"))
@@ -77,7 +77,7 @@ class OwnServerChat(OpenAIChat):
         self._template_options = dict(template_options)
 
     def refusal(self, decoding: Decoding, messages: Sequence[Message]) -> str | None:
-        return common_refusal(decoding, messages, (*_SETTINGS, *_OWN_SERVERS_SETTINGS))
+        return _budget_refusal(decoding) or common_refusal(decoding, messages, (*_SETTINGS, *_OWN_SERVERS_SETTINGS))
 
     def body(self, call: Call) -> tuple[Body, Collection[str]]:
         (body, extras), decoding = _common(call), call.decoding
@@ -91,6 +91,10 @@ class OwnServerChat(OpenAIChat):
         if call.tenant is not None:
             extras["cache_salt"] = hashlib.sha256(call.tenant.encode()).hexdigest()
         return extras | body, extras.keys() - body.keys()
+
+
+def _budget_refusal(decoding: Decoding) -> str | None:
+    return None if isinstance(decoding.thinking, bool) else "takes no budget for a thought: write 'thinking: true'"
 
 
 def _common(call: Call) -> tuple[Body, Body]:

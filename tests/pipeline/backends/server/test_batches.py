@@ -1,6 +1,6 @@
 import pytest
 
-from prefixflow.pipeline import plan_job, run_job
+from prefixflow.pipeline import JobError, RunError, plan_job, run_job
 from prefixflow.pipeline.backends.server import batch_apis, batches
 from tests.stand_ins import Refusal, plain_answer
 
@@ -79,3 +79,25 @@ def test_a_full_queue_gets_smaller_batches(serve, questions, tmp_path):
     stand_in.most_queued, job = 7, questions(keys, documents=3, words=20)
     assert is_right(run_job(job, tmp_path / "run"), job)
     assert stand_in.counts["billed"] == 18
+
+
+def test_paid_batches_outlast_a_line_without_credit_and_a_change_of_mind(serve, questions, tmp_path, monkeypatch):
+    stand_in, keys = serve("gpt-4o-mini", {"batch": True})
+    job = questions(keys, documents=1, words=20)
+
+    def check(_):
+        if stand_in.counts["lines"] == 3:
+            raise Refusal(400, "Your credit balance is too low")
+
+    stand_in.check = check
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(batch_apis.OpenAIBatches, "poll", lambda *_: (_ for _ in ()).throw(Killed))
+        run_job(job, tmp_path / "run", cache="prefix")
+    with pytest.raises(JobError, match="without --overwrite"):
+        run_job(job, tmp_path / "run", cache="prefix", overwrite=True)
+    with pytest.raises(JobError, match="put 'batch: true' back"):
+        run_job(job, tmp_path / "run", cache="prefix", server=keys["server"] | {"batch": False})
+    with pytest.raises(RunError, match="used up"):
+        run_job(job, tmp_path / "run", cache="prefix")
+    assert is_right(run_job(job, tmp_path / "run", cache="prefix"), job)
+    assert stand_in.counts["billed"] == 6

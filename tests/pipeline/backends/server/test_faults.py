@@ -9,7 +9,7 @@ import threading
 import polars as pl
 import pytest
 
-from prefixflow.pipeline import JobError, RunError, plan_job, run_job
+from prefixflow.pipeline import CostError, JobError, RunError, plan_job, run_job
 from tests.impatient import run_impatiently
 from tests.stand_ins import FAULTS, KEY, Refusal, plain_answer
 
@@ -152,3 +152,41 @@ def test_a_field_of_ours_that_is_refused_is_left_out_and_the_users_is_an_error(s
     assert "does not take 'temperature'" in caplog.text
     run = run_job(questions(keys, documents=1, words=20, temperature=0.5), tmp_path / "theirs", max_failed="100%")
     assert set(run.results["error_code"]) == {"server_rejected"}
+
+
+def test_a_gateways_error_after_billed_work_counts_against_the_cap(serve, questions, tmp_path, monkeypatch):
+    monkeypatch.setattr("prefixflow.pipeline.backends.server.dispatcher.backoff", lambda _: 0)
+    monkeypatch.setattr("prefixflow.pipeline.backends.server.replicas.backoff", lambda _: 0)
+    stand_in, keys = serve()
+    complete = stand_in.complete
+
+    def billed_and_lost(body):
+        reply = complete(body)
+        if stand_in.counts["billed"] % 3:
+            raise Refusal(504, "Gateway timeout")
+        return reply
+
+    stand_in.complete = billed_and_lost
+    with pytest.raises(CostError):
+        run_job(questions(keys, documents=30, each=1), tmp_path / "run", max_cost=0.02)
+    assert 0 < stand_in.usd <= 0.02
+
+
+def test_an_aborted_reply_is_no_answer_and_no_proxy_sees_plain_http(serve, questions, tmp_path, monkeypatch):
+    (stand_in, keys), (proxy, _) = serve(), serve()
+    monkeypatch.setenv("HTTP_PROXY", proxy.url.removesuffix("/v1"))
+    monkeypatch.setenv("NO_PROXY", "")
+    monkeypatch.setenv("no_proxy", "")
+    job, complete = questions(keys, documents=1, each=1, words=20), stand_in.complete
+    aborted = [{"choices": [{"message": {"content": "The answ"}, "finish_reason": "abort"}]}]
+    stand_in.complete = lambda body: aborted.pop() if aborted else complete(body)
+    assert run_job(job, tmp_path / "run").results["answer"][0] == plain_answer(job.input["question"][0], None)
+    assert not aborted
+    assert not proxy.counts["calls"]
+
+
+def test_another_address_does_not_get_the_jobs_key(serve, questions, tmp_path, monkeypatch):
+    monkeypatch.setenv("PREFIXFLOW_TEAM", KEY)
+    (_, keys), (other, _) = serve(server={"api_key_env": "PREFIXFLOW_TEAM"}), serve(key=KEY)
+    with pytest.raises(JobError, match="refuses the key"):
+        run_job(questions(keys, words=20), tmp_path / "run", server=other.url)
