@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL ?= $(BIN)/pip install
 PYTEST_OPTIONS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
+EXTRAS := adapters,anthropic,dev,documents,embeddings,openai,postgres,ray
 INSTALLED := .venv/.installed
 OLDEST := build/oldest
 LINKS := $(addprefix build/links/prefixflow/,cli flows pipeline engine)
@@ -38,7 +39,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@echo "Installing into .venv; the first time takes a few minutes. Log: .venv/install.log"
-	@$(PIP_INSTALL) --constraint constraints.txt --editable '.[adapters,anthropic,dev,embeddings,openai,ray]' > .venv/install.log 2>&1 \
+	@$(PIP_INSTALL) --constraint constraints.txt --editable '.[$(EXTRAS)]' > .venv/install.log 2>&1 \
 		|| { tail -n 30 .venv/install.log; exit 1; }
 	@touch $@
 
@@ -47,9 +48,9 @@ $(OLDEST)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --constraint constraints.txt uv
 	$(OLDEST)/bin/uv pip compile --quiet --python $(OLDEST) --resolution lowest-direct --only-binary :all: \
-		--extra adapters --extra embeddings --extra ray --output-file $(OLDEST)/versions.txt pyproject.toml
+		--extra adapters --extra documents --extra embeddings --extra postgres --extra ray --output-file $(OLDEST)/versions.txt pyproject.toml
 	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/versions.txt \
-		--editable '.[adapters,anthropic,dev,embeddings,openai,ray]'
+		--editable '.[$(EXTRAS)]'
 	@touch $@
 
 $(LINKS):

@@ -19,6 +19,7 @@ def init(
     encoding: options.Encoding = None,
     separator: options.Separator = None,
     sheet: options.Sheet = None,
+    query: Annotated[str | None, Option(metavar="SQL", help="The rows to read, if TABLE is a database.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the job file if it exists.")] = False,
 ) -> None:
     """Write a commented job file to start from, by a table's columns."""
@@ -27,6 +28,7 @@ def init(
         from prefixflow.pipeline.job.options import Options
         from prefixflow.pipeline.validation import user_path
 
-        given = Options.of(model=model, encoding=encoding, separator=separator, sheet=sheet, overwrite=overwrite)
+        reading = options.given(encoding=encoding, separator=separator, sheet=sheet, query=query)
+        given = Options.of(model=model, overwrite=overwrite, **reading)
         write_starter(table, user_path(output), given)
     print_text(f"Wrote {output}. Check its guesses and its prompts, then: prefixflow plan {shlex.quote(output)}")

@@ -74,6 +74,9 @@ MaxFailed = Annotated[
 Export = Annotated[
     list[str] | None, Option(metavar="jsonl|csv|xlsx", help="Also write the results in this format. May be repeated.")
 ]
+Flat = Annotated[
+    bool, Option("--flat", help="In csv and xlsx, give each field a column, with its page and quote beside it.")
+]
 Price = Annotated[
     list[str] | None,
     Option(metavar="PROVIDER:MODEL", help="Price the job there, or by a YAML file of rates. May be repeated."),

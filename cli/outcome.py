@@ -28,6 +28,9 @@ def print_outcome(result: RunResult) -> None:
     print_errors(result.summary["errors"])
     for task, metrics in result.summary["metrics"].items():
         _print_quality(task, metrics)
+    for task, counts in result.summary.get("sources", {}).items():
+        found = "Sources of {}: {unfound:,} of {values:,} values are not in their document, in {unfound_rows:,} rows.\n"
+        print_text(found.format(task, **counts))
     _print_savings(result.summary)
     if (server := result.summary.get("server")) and server["requests"]:
         print_server(server["expected"], server["real"])

@@ -44,6 +44,7 @@ def run(
     max_failed: options.MaxFailed = None,
     retry_failed: options.RetryFailed = False,
     export: options.Export = None,
+    flat: options.Flat = False,
     no_prefect: Annotated[bool, typer.Option("--no-prefect", help="Run without a Prefect flow or server.")] = False,
 ) -> None:
     """Run a job as a Prefect flow. The same command again resumes it."""
@@ -75,6 +76,7 @@ def run(
         max_failed=max_failed,
         retry_failed=retry_failed,
         export=export,
+        flat=flat,
     )
     again = "the same command without --overwrite" if overwrite else "the same command again"
     with exit_on_signal(f"Answers so far are kept: run {again} to resume."), exit_on_error():

@@ -44,10 +44,11 @@ def schedule(
     ray_address: options.RayAddress = None,
     max_failed: options.MaxFailed = None,
     export: options.Export = None,
+    flat: options.Flat = False,
 ) -> None:
     """Serve a job as a Prefect deployment. Each run writes its own dated folder."""
     given = options.given(output=output, model=model, input=input, limit=limit, max_tokens=max_tokens, raw=raw)
-    given |= options.given(server=server, max_cost=max_cost)
+    given |= options.given(server=server, max_cost=max_cost, flat=flat)
     given |= options.given(encoding=encoding, separator=separator, sheet=sheet, export=export, max_failed=max_failed)
     given |= options.given(cache=cache, cache_dir=cache_dir, cache_size=cache_size)
     given |= options.given(device=device, dtype=dtype, attention=attention, kv_memory=kv_memory)

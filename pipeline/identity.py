@@ -22,7 +22,7 @@ Parts = dict[str, Any]
 """Values, under the names that a message gives them."""
 
 _NEUTRAL_OPTIONS = {
-    *("output", "overwrite", "export", "max_failed", "retry_failed", "cache_dir", "cache_size"),
+    *("output", "overwrite", "export", "flat", "max_failed", "retry_failed", "cache_dir", "cache_size"),
     *("device", "attention", "kv_memory", "shard_rows", "isolate", "workers", "ray_address", "max_cost"),
 }
 """They change an answer by rounding at most, as the libraries' versions do. Every other option and job key counts."""

@@ -6,6 +6,11 @@ CELL_CHARACTERS = 100_000_000
 ROW_CHARACTERS = 200_000_000
 """Of a row as a text file spells it, after unpacking."""
 ROW_LINES = 5_000_000
+DOCUMENT_PAGES = 5_000
+DOCUMENT_BYTES = 500_000_000
+"""Of its file, and of that unpacked."""
+DOCUMENT_SECONDS, OCR_SECONDS = 120, 3_600
+DOCUMENT_MEMORY = 4 << 30
 MESSAGES = 10_000
 LABELS = 10_000
 ITEMS = 10_000

@@ -1,4 +1,4 @@
-"""A file or folder in an object store, through pyarrow's file systems."""
+"""A file or folder in an object store, through pyarrow's file systems, or a database's address."""
 
 import re
 from collections.abc import Iterator
@@ -20,7 +20,12 @@ _URL = re.compile(
     r"(?!file://)(?P<scheme>[a-z][a-z0-9+]+)://(?:(?P<login>[^/:@]*:[^@?]*)@)?(?P<location>.*?)(?:\?(?P<query>\w+=.*))?",
     re.DOTALL,
 )
-_PLAIN_SETTINGS = {"endpoint_override", "region", "retry_limit_seconds", "scheme"}
+_DATABASE = re.compile(
+    r"(?P<scheme>postgres(?:ql)?)(?:\+\w+)?://(?:(?P<login>(?:(?!\?\w+=).)*)@)?(?P<location>.*?)(?:\?(?P<query>.*))?",
+    re.DOTALL,
+)
+"""A password may hold an @, and a database's name hardly does."""
+_PLAIN_SETTINGS = {"endpoint_override", "region", "retry_limit_seconds", "scheme", "host", "port", "sslmode"}
 _WITHOUT_FOLDERS = {"abfs", "gcs", "s3"}
 _CHUNK_BYTES = 8 << 20
 _GCS_RETRY_SECONDS = 10
@@ -42,7 +47,7 @@ class Url:
         """None for anything else, such as a local path."""
         if isinstance(name, cls):
             return name
-        if isinstance(name, str) and (match := _URL.fullmatch(name)):
+        if isinstance(name, str) and (match := _DATABASE.fullmatch(name) or _URL.fullmatch(name)):
             return cls(match["scheme"], match["location"].rstrip("/"), match["login"] or "", match["query"] or "")
         return None
 
@@ -57,12 +62,17 @@ class Url:
         return self.location.rpartition("/")[2]
 
     @property
+    def is_database(self) -> bool:
+        return self.scheme in ("postgres", "postgresql")
+
+    @property
     def in_full(self) -> str:
-        return f"{self.scheme}://{self.login and f'{self.login}@'}{self.location}{self.query and f'?{self.query}'}"
+        login = quote(self.login, safe=":%") if self.is_database else self.login
+        return f"{self.scheme}://{login and f'{login}@'}{self.location}{self.query and f'?{self.query}'}"
 
     @property
     def may_hold_credentials(self) -> bool:
-        return bool(self.login or {key for key, _ in parse_qsl(self.query)} - _PLAIN_SETTINGS)
+        return bool(":" in self.login or {key for key, _ in parse_qsl(self.query)} - _PLAIN_SETTINGS)
 
     def contains(self, other: "Url") -> bool:
         return f"{other}/".startswith(f"{self}/")
@@ -124,7 +134,8 @@ class Url:
     def cause(self, error: Exception) -> str:
         """The store's own words, which may quote the URL."""
         message = str(error)
-        for secret in filter(None, [self.query, *self.login.split(":", 1)]):
+        passwords = [value for key, value in parse_qsl(self.query) if "password" in key]
+        for secret in filter(None, [self.query, *passwords, *self.login.split(":", 1)[self.is_database :]]):
             for spelling in (quote(unquote(secret), safe=""), secret, unquote(secret)):
                 message = message.replace(spelling, "...")
         return message

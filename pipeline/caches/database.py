@@ -54,7 +54,10 @@ _MIGRATIONS = {
         BEGIN DELETE FROM graphs WHERE scope = old.scope; END;
     """,
     # The blank alias marks a cache that has entries from before: see aliases.py.
-    3: """
+    3: f"""
+    CREATE TABLE documents (
+        id INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, {_OWNER}, checksum INTEGER NOT NULL, document BLOB NOT NULL
+    );
     CREATE TABLE aliases (version TEXT NOT NULL UNIQUE, former TEXT NOT NULL UNIQUE);
     INSERT INTO aliases SELECT '', '' WHERE EXISTS (SELECT 1 FROM results) OR EXISTS (SELECT 1 FROM prefixes);
     """,

@@ -10,7 +10,7 @@ from typing import Any
 from prefixflow.pipeline.caches.database import FILE_NAME, Database
 
 PREFIX_NAME_DIGITS = 32
-_LAYERS = {"results": "exact", "prefixes": "prefix", "neighbors": "semantic"}
+_LAYERS = {"results": "exact", "prefixes": "prefix", "neighbors": "semantic", "documents": "document"}
 """By their tables."""
 _PREFIX_FOLDER = "prefixes"
 _LATEST_TIME = 1e10
@@ -96,6 +96,7 @@ def _evict(connection: sqlite3.Connection, folder: Path, excess: float) -> int:
     rows = connection.execute(
         "SELECT used, 'results', id, size + (SELECT total(size) FROM neighbors WHERE key = results.key) FROM results"
         " UNION ALL SELECT used, 'prefixes', id, size FROM prefixes"
+        " UNION ALL SELECT used, 'documents', id, size FROM documents"
         " UNION ALL SELECT used, 'neighbors', id, size FROM neighbors WHERE key NOT IN (SELECT key FROM results)"
         " ORDER BY 1"
     )

@@ -26,6 +26,22 @@ from prefixflow.pipeline.validation import user_path
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SCHEMA_FILE = ".job.schema.json"
 """Hidden, so that a folder of input is not taken to hold one more table."""
+_FOR_DOCUMENTS = """\
+# ocr: true  # reads scanned pages, with Tesseract
+id: path  # names a row in the results
+document: text  # stands before each prompt
+long_documents: retrieve  # of a text that does not fit the window, each field gets the passages that match it
+tasks:  # each becomes a column of the results; for a spreadsheet, run with --export xlsx --flat
+  details:
+    prompt: Extract the title and the date of the document above.
+    sources: true  # finds each value's page, and marks those that are not in the document
+    schema:
+      type: object
+      properties:
+        title: {type: string, maxLength: 100}
+        date: {type: [string, "null"], maxLength: 30}
+      required: [title, date]
+"""
 _WORDS = {"null", "true", "false", "yes", "no", "on", "off", "y", "n"}
 
 
@@ -77,6 +93,9 @@ def _lines(table: Table, input: str, model: str | None, reading: dict[str, Any])
         yield f"columns: {_list(reading['columns'])}  # the first row looks like data; if not, list its names here"
     if is_batch:
         yield "# Each line of a batch file is a finished request, so there are no tasks."
+        return
+    if table.has_documents:
+        yield from _FOR_DOCUMENTS.splitlines()
         return
     guesses = guess(table)
     if guesses.id and _can_be_kept(guesses.id):

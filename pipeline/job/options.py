@@ -68,6 +68,7 @@ class Options(_Flags, ReadingSettings):
     max_failed: str = "0"
     retry_failed: bool = False
     export: Annotated[Sequence[ExportFormat], BeforeValidator(as_list)] = ()
+    flat: bool = False
 
     @property
     def uses_ray(self) -> bool:
@@ -95,6 +96,12 @@ class Options(_Flags, ReadingSettings):
             raise ValueError("--device mps takes one worker, without Ray")
         if self.uses_ray and self.isolate == "off":
             raise ValueError("--isolate off cannot go with --workers or --ray-address: each Ray worker is a process")
+        return self
+
+    @model_validator(mode="after")
+    def _flat_has_an_export(self) -> Self:
+        if self.flat and {"csv", "xlsx"}.isdisjoint(self.export):
+            raise ValueError("--flat needs --export csv or --export xlsx")
         return self
 
     @field_validator("cache_dir")

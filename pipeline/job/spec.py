@@ -64,8 +64,8 @@ class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, 
     """A LoRA adapter for the model: a folder, `owner/name` or `owner/name@revision`."""
     model_options: dict[str, Any] = Field(default_factory=dict, repr=False)
     """For transformers: keys of the model's config, `quantization_config`, `trust_remote_code`."""
-    input: Any = None
-    """A file, a folder, a glob or a list of them."""
+    input: Any = Field(None, repr=False)
+    """A file, a folder, a glob or a list of them, or a database."""
     id: str | None = None
     """The column that names a row. It is copied to the results."""
     keep: Annotated[dict[str, str], BeforeValidator(_new_names)] = Field(default_factory=dict)

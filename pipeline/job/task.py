@@ -100,6 +100,8 @@ class Task(SamplingSettings, ThinkingSettings, FittingSettings):
     """Answer with a list of labels."""
     json_schema: Annotated[dict[str, Any] | str | None, WrapValidator(_schema_of)] = Field(None, alias="schema")
     """Makes it an extraction: a JSON Schema, a file with one, or a pydantic class."""
+    sources: bool = False
+    """Find each value of the answer in the document, with its page."""
     expected: str | None = None
     """A column of right answers. The summary then has metrics."""
     for_each: Annotated[list[Any] | str | None, BeforeValidator(_items)] = None
@@ -122,6 +124,7 @@ class Task(SamplingSettings, ThinkingSettings, FittingSettings):
         sampling = [setting for setting in sampling if setting == "stop" or not self.thinking]
         faults = {
             "give 'labels' or 'schema', not both": self.labels is not None and self.json_schema is not None,
+            "'sources' finds extracted values, and a label is none": self.sources and self.labels is not None,
             "'multiple' needs 'labels'": self.multiple and not may_have_labels,
             "'scores' needs 'labels', without 'multiple'": self.scores and not may_choose,
             "'examples_per_label' needs 'labels', without 'multiple'": self.examples_per_label and not may_choose,

@@ -125,5 +125,5 @@ class RowState:
             )
         if task not in self._results:
             columns = self._tasks.columns[task]
-            self._results[task] = dict(zip(columns.fields, columns.cells(self._answers[task]), strict=True))
+            self._results[task] = dict(zip(columns.fields, columns.cells(self._answers[task], self._row), strict=True))
         return self._results[task]

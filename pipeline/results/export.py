@@ -10,7 +10,7 @@ import math
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from itertools import chain
@@ -22,11 +22,14 @@ import pyarrow as pa
 import pyarrow.csv
 from xlsxwriter import Workbook
 from xlsxwriter.exceptions import FileCreateError
+from xlsxwriter.utility import xl_rowcol_to_cell
 
 from prefixflow.pipeline.job.options import ExportFormat
 from prefixflow.pipeline.progress import counting
+from prefixflow.pipeline.results.flat import FlatSource
 from prefixflow.pipeline.store.durable import durable
 from prefixflow.pipeline.tables.arrow import ParquetSource, python_rows, python_values
+from prefixflow.pipeline.tables.source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -45,17 +48,26 @@ _CREATION_TIME = "docProps/core.xml"
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 
 
-def export_results(results: Path, target: Path, kind: ExportFormat) -> None:
+def export_results(results: Path, target: Path, kind: ExportFormat, flat: bool = False) -> None:
     with durable(target) as file:
-        _WRITERS[kind](ParquetSource(results), file)
+        _write(results, file, kind, flat)
 
 
 def is_edited(results: Path, export: Path, kind: ExportFormat) -> bool:
-    """Whether it differs from a new export of these results."""
+    """Whether it differs from a new export of these results, flat or not."""
+    return not any(is_export(results, export, kind, flat) for flat in (False, True))
+
+
+def is_export(results: Path, export: Path, kind: ExportFormat, flat: bool) -> bool:
     with TemporaryFile(dir=export.parent) as new, export.open("rb") as old:
-        _WRITERS[kind](ParquetSource(results), new)
+        _write(results, new, kind, flat)
         new.seek(0)
-        return _content(old, kind) != _content(new, kind)
+        return _content(old, kind) == _content(new, kind)
+
+
+def _write(results: Path, file: BinaryIO, kind: ExportFormat, flat: bool) -> None:
+    source = ParquetSource(results)
+    _WRITERS[kind](FlatSource(source) if flat and kind != "jsonl" else source, file)
 
 
 def _content(file: Any, kind: ExportFormat) -> object:
@@ -66,7 +78,7 @@ def _content(file: Any, kind: ExportFormat) -> object:
     return None
 
 
-def _rows(source: ParquetSource) -> Iterator[tuple[Any, ...]]:
+def _rows(source: Source) -> Iterator[tuple[Any, ...]]:
     rows = chain.from_iterable(map(python_rows, source.batches(source.schema.names)))
     return iter(counting(rows, "Exporting", "rows"))
 
@@ -100,13 +112,13 @@ def _text(value: Any) -> str:
     return text.encode(errors="backslashreplace").decode()  # JSON input can hold a lone surrogate.
 
 
-def _write_jsonl(source: ParquetSource, file: BinaryIO) -> None:
+def _write_jsonl(source: Source, file: BinaryIO) -> None:
     names = source.schema.names
     for row in _rows(source):
         file.write(_text(dict(zip(names, row, strict=True))).encode() + b"\n")
 
 
-def _write_csv(source: ParquetSource, file: BinaryIO) -> None:
+def _write_csv(source: Source, file: BinaryIO) -> None:
     """Arrow quotes every text and no null, so a reader can tell a null from an empty text."""
     schema = pa.schema([(_csv_text(f.name), f.type if _is_bare(f.type) else pa.string()) for f in source.schema])
     file.write(codecs.BOM_UTF8)  # Without it, Excel assumes a local code page.
@@ -130,12 +142,14 @@ def _csv_text(value: Any) -> Any:
     return f"'{text}" if _FORMULA.match(text) and not isinstance(value, int | float | Decimal) else text
 
 
-def _write_xlsx(source: ParquetSource, file: BinaryIO) -> None:
+def _write_xlsx(source: Source, file: BinaryIO) -> None:
     with TemporaryDirectory(prefix="prefixflow-export-", ignore_cleanup_errors=True) as scratch:
         book = Workbook(file, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
         sheets = _Sheets(book, source.schema.names)
         for row in _rows(source):
             sheets.add(row)
+        if isinstance(source, FlatSource):
+            sheets.add_aids(source.found_columns)
         try:
             book.close()
         except FileCreateError as error:
@@ -164,6 +178,19 @@ class _Sheets:
         for column, value in enumerate(row[:SHEET_COLUMNS]):
             if value is not None:
                 self._write(column, value)
+
+    def add_aids(self, found_columns: Mapping[str, str]) -> None:
+        """Filters, and a color on each value whose other column says that it was not found."""
+        names, sheets = self._names[:SHEET_COLUMNS], self._book.worksheets()
+        red = self._book.add_format({"bg_color": "#FFC7CE", "font_color": "#9C0006"})
+        for sheet in sheets:
+            last = self._line if sheet is self._sheet else SHEET_ROWS - 1
+            sheet.autofilter(0, 0, last, len(names) - 1)
+            for name, found in found_columns.items() if last else ():
+                if found in names:
+                    cell, at = xl_rowcol_to_cell(1, names.index(found)), names.index(name)
+                    rule = {"type": "formula", "criteria": f"=AND(ISLOGICAL({cell}),NOT({cell}))", "format": red}
+                    sheet.conditional_format(1, at, last, at, rule)
 
     def warn_of_limits(self) -> None:
         if (sheets := len(self._book.worksheets())) > 1:
@@ -217,7 +244,7 @@ def _fits_a_cell(moment: datetime.datetime) -> bool:
     return moment.tzinfo is None and not is_finer and moment.date() >= _FIRST_DAY
 
 
-_WRITERS: dict[ExportFormat, Callable[[ParquetSource, BinaryIO], None]] = {
+_WRITERS: dict[ExportFormat, Callable[[Source, BinaryIO], None]] = {
     "jsonl": _write_jsonl,
     "csv": _write_csv,
     "xlsx": _write_xlsx,

@@ -3,10 +3,10 @@
 import datetime
 import heapq
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import groupby, islice
+from itertools import groupby, islice, repeat
 from operator import attrgetter
 from typing import Any, BinaryIO
 
@@ -34,7 +34,7 @@ from prefixflow.pipeline.store.durable import TABLE_METADATA, durable
 from prefixflow.pipeline.store.folder import RunFolder
 from prefixflow.pipeline.store.rounds import Round
 from prefixflow.pipeline.tables.mixed import as_kept
-from prefixflow.pipeline.tables.rows import read_rows
+from prefixflow.pipeline.tables.rows import Row, read_rows
 from prefixflow.pipeline.tasks.expected import expected_of
 from prefixflow.pipeline.tasks.graph import TaskGraph
 from prefixflow.pipeline.tasks.input import Input
@@ -76,6 +76,7 @@ class Merge:
         self.tokens["usd"] = 0 if any(model.is_priced for model in models.values()) else None
         """The sums of what is known."""
         self.failures = Failures()
+        self.sources = {task: Counter(values=0, unfound=0, unfound_rows=0) for task in tasks.sourced}
         self.quality = {task.name: Quality(input.table.class_names(task.expected)) for task in tasks if task.expected}
 
     def write(self, folder: RunFolder, rounds: Sequence[Round], model: str | None) -> None:
@@ -99,7 +100,8 @@ class Merge:
                 add_lines(batch, rows)
                 kept = as_kept(batch, self._input.kept, schema)
                 counts = [list(map(self._counts, answers)) for answers in rows]
-                made = list(map(self._result, rows, counts))
+                inputs = read_rows([batch], self._input.prompt_columns) if self._tasks.sourced else repeat(None)
+                made = list(map(self._result, rows, counts, inputs))
                 add_results({name: [row.get(name) for row in made] for name in schema.names} | kept)
                 add_ledger(
                     self._ledger_columns([answer for answers in rows for answer in answers]) | self._summed(counts)
@@ -176,7 +178,7 @@ class Merge:
             self.tokens[name] = None if total is None else total + sum(filter(None, columns[name]))
         return columns
 
-    def _result(self, answers: list[Answer], counts: list[tuple[Any, ...]]) -> dict[str, Any]:
+    def _result(self, answers: list[Answer], counts: list[tuple[Any, ...]], row: Row | None) -> dict[str, Any]:
         result: dict[str, Any] = {"run_id": self._run_id, "row": self.rows, "status": "ok"}
         if failures := [answer for answer in answers if answer.fails_its_row]:
             result |= {"status": "error", "error_code": failures[0].error_code, "error": failures[0].error}
@@ -185,7 +187,8 @@ class Merge:
             by_task.setdefault(task, {})[item] = _final(own)
         for task in by_task.keys() - {answer.task for answer in failures}:
             columns = self._tasks.columns[task]
-            result |= zip(columns.fields, columns.cells(by_task[task]), strict=True)
+            result |= zip(columns.fields, columns.cells(by_task[task], row), strict=True)
+        self._count_sources(result)
         if len(counts) == 1:
             result |= zip(SUMMED_COLUMNS, counts[0], strict=True)
         else:
@@ -203,6 +206,13 @@ class Merge:
         self.cut_answers += sum(map(_is_cut, answers))
         self.failures.add(answers)
         return result
+
+    def _count_sources(self, result: dict[str, Any]) -> None:
+        for task, counts in self.sources.items():
+            items = () if f"{task}_sources" in result else result.get(task) or ()
+            own = result.get(f"{task}_sources") or [each for item in items for each in item.get("sources") or ()]
+            unfound = sum(not source["found"] for source in own)
+            counts.update(values=len(own), unfound=unfound, unfound_rows=unfound > 0)
 
     def _ledger_columns(self, answers: list[Answer]) -> dict[str, Any]:
         return {

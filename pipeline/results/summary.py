@@ -48,6 +48,7 @@ def totals(merge: Merge, rounds: Sequence[Round], attempt: str, seconds: float, 
         "graph_steps": sum(each.graph_steps for each in stats),
         "eager_steps": sum(each.eager_steps for each in stats),
         "metrics": {task: quality.result() for task, quality in merge.quality.items()},
+        "sources": {task: dict(counts) for task, counts in merge.sources.items()},
     }
 
 

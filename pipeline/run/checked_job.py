@@ -8,6 +8,7 @@ from pathlib import Path
 from prefixflow.pipeline.backends.backend import Backend
 from prefixflow.pipeline.backends.choosing import choose_backends
 from prefixflow.pipeline.caches.database import CacheSettings, cache_folder
+from prefixflow.pipeline.caches.documents import DocumentCache
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.options import Options
@@ -16,6 +17,7 @@ from prefixflow.pipeline.models.model import Model
 from prefixflow.pipeline.planning.builder import RequestBuilder, request_builders
 from prefixflow.pipeline.results.columns import results_schema
 from prefixflow.pipeline.store.fingerprint import Fingerprint
+from prefixflow.pipeline.tables.databases import may_be_database
 from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tasks.batch_file.task import completed_job, is_batch_file
@@ -41,7 +43,7 @@ class CheckedJob:
 
     @property
     def cache_settings(self) -> CacheSettings:
-        return CacheSettings(cache_folder(self.options.cache_dir), self.options.cache_size, self.job.cache_ttl)
+        return _cache_settings(self.job, self.options)
 
     def backends(self) -> dict[str, Backend]:
         """By task. Raises `JobError`."""
@@ -71,7 +73,11 @@ def check_job(job: Job | str | Path, options: Options) -> CheckedJob:
     date = options.date or datetime.date.today()
     has_own_model = bool(options.model or job.model or any(task.model for task in job.tasks.values()))
     given, folder = (job.input, job.folder) if options.input is None else (options.input, Path.cwd())
-    table = Table(given, folder, date, ReadingSettings(**job.reading_given() | options.reading_given()))
+    keys, reading = job, ReadingSettings(**job.reading_given() | options.reading_given())
+    if options.input is not None and not (options.query or may_be_database(options.input)):
+        reading = reading.model_copy(update={"query": None})  # It belongs to the input that is replaced.
+    store = DocumentCache(_cache_settings(job, options), lambda: Privacy(keys, table, table.names))
+    table: Table = Table(given, folder, date, reading, store if options.cache == "all" else None)
     files = JobFiles(job.folder, date)
     job = completed_job(job, options, table) if is_batch_file(job, table) else job
     tasks = tasks_of(job, options, table, files)
@@ -80,6 +86,10 @@ def check_job(job: Job | str | Path, options: Options) -> CheckedJob:
     check_expected(table, tasks.in_order)
     results_schema(input, tasks)
     return CheckedJob(job, options, date, files, tasks, privacy, input, has_own_model)
+
+
+def _cache_settings(job: Job, options: Options) -> CacheSettings:
+    return CacheSettings(cache_folder(options.cache_dir), options.cache_size, job.cache_ttl)
 
 
 def models_of(backends: Mapping[str, Backend]) -> dict[str, Model]:

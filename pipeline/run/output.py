@@ -9,7 +9,7 @@ from typing import Any
 
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.options import ExportFormat, Options
-from prefixflow.pipeline.results.export import export_results, is_edited
+from prefixflow.pipeline.results.export import export_results, is_edited, is_export
 from prefixflow.pipeline.retries import retrying, writing_to
 from prefixflow.pipeline.store.durable import FORMAT_VERSION, write_json
 from prefixflow.pipeline.store.fingerprint import Fingerprint
@@ -99,16 +99,18 @@ class Output:
             self._replace()
         return summary
 
-    def export(self, kind: ExportFormat) -> Path | Url:
+    def export(self, kind: ExportFormat, flat: bool) -> Path | Url:
         file = self._home.exports[kind]
         with writing_to(f"{file.name} in the finished run {self.place.name}"):
-            if not file.exists():
-                export_results(self._home.results, file, kind)
-            elif is_edited(self._home.results, file, kind):
+            results = self._home.results
+            is_stale = file.exists() and not is_export(results, file, kind, flat)
+            if is_stale and not is_export(results, file, kind, not flat):
                 raise JobError(
                     f"the run is finished, but {self.place.shown / file.name} has been edited, and is not replaced. "
                     "Move or delete it, then run the same command again."
                 )
+            if is_stale or not file.exists():
+                export_results(results, file, kind, flat)
         self.publish()
         return self.place.shown / file.name
 

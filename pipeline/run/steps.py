@@ -119,7 +119,7 @@ class Run:
             summary=summary,
             ok=options.tolerates(summary["failed_rows"], summary["rows"]),
             already_finished=self.is_finished,
-            exports=tuple(map(self._output.export, dict.fromkeys(options.export))),
+            exports=tuple(self._output.export(kind, options.flat) for kind in dict.fromkeys(options.export)),
         )
 
     def _lane(self, backend: Backend, builder: RequestBuilder) -> _Lane:

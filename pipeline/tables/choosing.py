@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.tables.formats import READERS, TEXT_ENDINGS, ending
+from prefixflow.pipeline.tables.formats import READERS, ROW_ENDINGS, ending
 
 _LITTER = re.compile(r"(?i)~\$.*|thumbs\.db|desktop\.ini|_success|readme|licen[sc]e|dataset_(dict|infos?)\.json")
 _NOTE = re.compile(r"(?i)(readme|licen[sc]e)\.(txt|md|rst)")
@@ -29,11 +29,11 @@ def choose(files: list[Path], top: Path, is_folder: bool) -> list[Path]:
             )
         _check_one_split([inside[file] for file in tables])
         return tables
-    if any(ending(file) in TEXT_ENDINGS for file in others):
+    if any(ending(file) in ROW_ENDINGS for file in others):
         _check_one_split([path.parent for path in inside.values()])
         return list(inside)
     if others := [file for file in others if not _is_marked(inside[file])]:
-        known = ", ".join([*READERS, *TEXT_ENDINGS])
+        known = ", ".join([*READERS, *ROW_ENDINGS])
         raise JobError(
             f"it holds no table or text, only files such as {inside[others[0]]}; the known endings are {known}"
         )

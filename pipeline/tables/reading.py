@@ -18,6 +18,10 @@ class ReadingSettings(Settings):
     """The sheet of a workbook that has several: its name, or its position from 1."""
     columns: Annotated[list[Annotated[str, Field(coerce_numbers_to_str=True)]], Field(min_length=1)] | None = None
     """The names of the columns of a CSV file or a sheet that has no header. Every line is then a row."""
+    ocr: bool | Annotated[str, Field(pattern=r"^\w+(\+\w+)*$")] | None = None
+    """Read scanned pages: `true`, or Tesseract's languages, such as `deu+eng`. `false` leaves such pages out."""
+    query: Annotated[str, Field(min_length=1)] | None = None
+    """SQL that gives the rows, if the input is a SQLite file or a `postgresql://` URL."""
 
     def reading_given(self) -> dict[str, Any]:
         return self.model_dump(include=set(ReadingSettings.model_fields), exclude_none=True)

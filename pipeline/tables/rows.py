@@ -12,10 +12,11 @@ import pyarrow as pa
 from more_itertools import consume
 
 from prefixflow.pipeline import limits
+from prefixflow.pipeline.documents.document import Pages
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.tables.arrow import json_value, plain_bytes, python_values
 from prefixflow.pipeline.tables.mixed import untyped_files
-from prefixflow.pipeline.tables.source import FAULT, LINE
+from prefixflow.pipeline.tables.source import CODE, FAULT, LINE, PAGES
 from prefixflow.pipeline.tables.table import FILE
 from prefixflow.pipeline.templates.untyped import Untyped
 
@@ -36,11 +37,14 @@ class Row:
     fault: str | None = None
     size: int = field(default=0, compare=False)
     """About the bytes of its cells: the mean of the rows that were read with it."""
+    fault_code: str | None = None
+    pages: Pages | None = None
+    """These two are a document's."""
     _checked: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def check(self) -> None:
         if self.fault:
-            raise RowError("unreadable_row", f"the row cannot be read: {self.fault}")
+            raise RowError(self.fault_code or "unreadable_row", f"the row cannot be read: {self.fault}")
 
     def __getitem__(self, column: str) -> Any:
         """A cell, with bytes as text and NaN as null. Raises `RowError` if it cannot be read."""
@@ -89,9 +93,11 @@ def read_rows(batches: Iterable[pa.RecordBatch], columns: Sequence[str], index: 
             if files := untyped_files(batch.field(column)):
                 pairs = zip(values[0], own, strict=True)
                 own[:] = [Untyped(cell) if file in files and isinstance(cell, str) else cell for file, cell in pairs]
-        for file, line, fault, *cells in zip(*values, strict=True):
+        nulls = [[None] * len(batch)] * 2
+        of_documents = [batch[CODE].to_pylist(), batch[PAGES].to_pylist()] if CODE in batch.schema.names else nulls
+        for code, pages, file, line, fault, *cells in zip(*of_documents, *values, strict=True):
             place = f"row {index}" + (f" ({file}, line {line})" if line else "")
-            yield Row(index, place, dict(zip(columns, cells, strict=True)), fault, size)
+            yield Row(index, place, dict(zip(columns, cells, strict=True)), fault, size, code, pages)
             index += 1
 
 

@@ -9,6 +9,9 @@ LINE = "\0line"
 """A reader's optional column: the line on which the row stands."""
 FAULT = "\0fault"
 """A reader's optional column: why the row could not be read."""
+CODE = "\0code"
+PAGES = "\0pages"
+"""These two are a document's: the error code of its fault, and its `Pages`."""
 ORIGIN = b"prefixflow.origin"
 """In a schema's metadata: how the header was found, for the message about a missing column."""
 
@@ -21,7 +24,7 @@ class Source(Protocol):
     def schema(self) -> pa.Schema: ...
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """These columns, all of which it has, and perhaps `LINE` and `FAULT`."""
+        """These columns, all of which it has, and perhaps those above."""
 
 
 def batch_rows(rows: int, size: int) -> int:

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from lzma import LZMAError
 from pathlib import Path
@@ -16,8 +16,12 @@ from typing import Any, NamedTuple
 import polars as pl
 import pyarrow as pa
 
+from prefixflow.pipeline.documents.converting import Store
+from prefixflow.pipeline.documents.document import DOCUMENT_ENDINGS, Reading
 from prefixflow.pipeline.errors import JobError, suggestion
 from prefixflow.pipeline.tables.arrow import MemorySource, python_rows, python_values
+from prefixflow.pipeline.tables.databases import read_query
+from prefixflow.pipeline.tables.documents import PLACES, DocumentSource
 from prefixflow.pipeline.tables.finding import fetch_files, find_files
 from prefixflow.pipeline.tables.formats import READERS, TEXT_ENDINGS, ending, unknown_ending
 from prefixflow.pipeline.tables.mixed import common_field, kept_type
@@ -28,7 +32,7 @@ from prefixflow.pipeline.tables.records import Record, RecordSource, json_array
 from prefixflow.pipeline.tables.source import FAULT, LINE, ORIGIN, Source
 from prefixflow.pipeline.tables.streams import undecodable
 from prefixflow.pipeline.tables.texts import read_texts
-from prefixflow.pipeline.templates.paths import locate
+from prefixflow.pipeline.templates.paths import locate, with_date
 from prefixflow.pipeline.urls import Url
 
 FILE = "\0file"
@@ -49,20 +53,30 @@ class Table:
     """
 
     def __init__(
-        self, given: Any, folder: Path, day: datetime.date | None = None, settings: ReadingSettings | None = None
+        self,
+        given: Any,
+        folder: Path,
+        day: datetime.date | None = None,
+        settings: ReadingSettings | None = None,
+        store: Store | None = None,
     ) -> None:
-        """Paths are relative to `folder`, and `day` is their `{{ date }}`."""
+        """Paths are relative to `folder`, and `day` is their `{{ date }}`. `store` keeps converted documents."""
         self.origins: dict[Path, Path | Url] = {}
         """Each file that is read, and where the user has it. An object store's files are read from local copies."""
-        self._settings = settings or ReadingSettings()
+        self._settings, self._store, day = settings or ReadingSettings(), store, day or datetime.date.today()
+        self._database: Path | Url | None = None
         self._parts: list[_Part] = []
         self._from_paths: dict[Path, object] = {}
         """The values that a file's rows take from its path."""
-        if isinstance(given, str | Path | Url | list | tuple):
+        if isinstance(given, str | Path | Url) and self._settings.query:
+            self._query(locate(given, day), folder, with_date(self._settings.query, day))
+        elif isinstance(given, str | Path | Url | list | tuple):
+            if self._settings.query:
+                raise JobError("'query' reads one database, but the input is a list")
             if not (names := given if isinstance(given, list | tuple) else [given]):
                 raise JobError("the list of tables is empty")
             for name in names:
-                self._open(self._find(name, folder, day or datetime.date.today()), is_listed=len(names) > 1)
+                self._open(self._find(name, folder, day), is_listed=len(names) > 1)
         else:
             self._add("", MemorySource(to_arrow(given)))
         self._columns: dict[str, str] = {}
@@ -70,13 +84,15 @@ class Table:
             self._columns |= part.columns | self._columns
         self.names = list(self._columns.values())
         """As the first file that has each spells it."""
+        self.has_documents = any(isinstance(part.source, DocumentSource) for part in self._parts)
+        self._places = _PLACES | (PLACES if self.has_documents else {})
 
     def __contains__(self, column: str) -> bool:
         return template_name(column) in self._columns
 
     @property
     def paths(self) -> list[Path | Url]:
-        return list(self.origins.values())
+        return [self._database] if self._database else list(self.origins.values())
 
     @property
     def header_hint(self) -> str:
@@ -111,13 +127,13 @@ class Table:
 
     def schema_of(self, columns: Sequence[str]) -> pa.Schema:
         """The schema of `batches(columns)`."""
-        return pa.schema([*map(self._field, columns), *pa.schema(_PLACES)])
+        return pa.schema([*map(self._field, columns), *pa.schema(self._places)])
 
     def batches(self, columns: Sequence[str], limit: int | None = None) -> Iterator[pa.RecordBatch]:
         schema, names = self.schema_of(columns), list(map(template_name, columns))
         left = limit
         for file, source, own in self._parts:
-            spelled = [*map(own.get, names), FILE, LINE, FAULT]
+            spelled = [*map(own.get, names), *self._places]
             with self._reading(file):
                 for batch in source.batches([own[name] for name in dict.fromkeys(names) if name in own]):
                     if left == 0:
@@ -132,11 +148,13 @@ class Table:
         """A hash of the contents."""
         digest = hashlib.sha256()
         for path, origin in self.origins.items():
-            with self._reading(str(origin)), path.open("rb") as file:
+            # A document that cannot be opened is an error row.
+            is_row = self.has_documents and ending(path) in DOCUMENT_ENDINGS
+            with suppress(OSError) if is_row else self._reading(str(origin)), path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
             if path in self._from_paths:
                 digest.update(ascii(self._from_paths[path]).encode())
-        if not self.paths:
+        if not self.origins:
             digest.update(ascii(columns).encode())
             # By value: equal tables can be cut into chunks and buffers in different ways.
             for batch in self.batches(columns):
@@ -151,16 +169,31 @@ class Table:
         found: Mapping[Path, tuple[Path, Path | Url]]
         if isinstance(located := locate(name, day), Path):
             found = {file: (inside, file) for file, inside in find_files(located, folder, folder / located).items()}
+        elif located.is_database:
+            raise JobError(f"{located} is a database, so the job needs a 'query', such as SELECT * FROM tickets")
         else:
-            copies = Path(tempfile.mkdtemp(prefix="prefixflow-input-"))
-            weakref.finalize(self, shutil.rmtree, copies, ignore_errors=True)
-            found = fetch_files(located, copies)
+            found = fetch_files(located, self._scratch())
         known = set(self.paths)
         self.origins |= {file: origin for file, (_, origin) in found.items() if origin not in known}
         return {file: inside for file, (inside, origin) in found.items() if origin not in known}
 
+    def _scratch(self) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="prefixflow-input-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
+    def _query(self, database: Path | Url, folder: Path, query: str) -> None:
+        self._database = database if isinstance(database, Url) else folder / database
+        self._add("", read_query(self._database, query, self._scratch() / "rows"))
+
     def _open(self, files: dict[Path, Path], is_listed: bool) -> None:
         first = next(iter(files), None)
+        if first and any(ending(file) in DOCUMENT_ENDINGS for file in files):
+            files = {file: inside if inside.name else Path(file.name) for file, inside in files.items()}
+            self._from_paths |= {file: inside.as_posix() for file, inside in files.items()}
+            reading = Reading(self._settings.ocr, self._settings.encoding)
+            self._add(first.parent.name, DocumentSource(files, reading, self._store))
+            return
         is_delimited = self._settings.separator and not is_listed
         if first and files[first].name and not is_delimited and any(ending(file) in TEXT_ENDINGS for file in files):
             self._from_paths |= {file: inside.as_posix() for file, inside in files.items()}

@@ -22,8 +22,10 @@ from prefixflow.pipeline.tasks.kinds import Kind, kind_of
 from prefixflow.pipeline.tasks.outputs import Columns, LookupOutput, PlainColumns
 from prefixflow.pipeline.tasks.references import Reference
 from prefixflow.pipeline.tasks.request_table import RequestTableTask
+from prefixflow.pipeline.tasks.sources import SourcedOutput
 from prefixflow.pipeline.tasks.task import RowTask
 from prefixflow.pipeline.tasks.templated import Surroundings, TemplatedTask
+from prefixflow.pipeline.templates.template import Template
 
 Member = tuple[str, int | None]
 """A task's name and, with `for_each`, one of its items."""
@@ -34,6 +36,8 @@ class TaskGraph:
     in_order: Sequence[RowTask]
     columns: Mapping[str, Columns]
     """By task, in the job's order."""
+    sourced: Sequence[str] = ()
+    """The tasks with `sources`."""
 
     def __iter__(self) -> Iterator[RowTask]:
         return iter(self.in_order)
@@ -90,15 +94,16 @@ def tasks_of(job: Job, options: Options, table: Table, files: JobFiles) -> TaskG
         return TaskGraph([only], {only.name: PlainColumns(only.output)})
     if len(job.tasks) > limits.TASKS:
         raise JobError(f"there are {len(job.tasks):,} tasks, but the limit is {limits.TASKS:,}; use 'for_each'")
-    declared = {name: _declare(name, job, options, files) for name in job.tasks}
+    declared = {name: _declare(name, job, options, table, files) for name in job.tasks}
     results = {template_name(each.column): each for name, own in declared.items() for each in _results(name, own)}
     members = {name: _members(name, own, Surroundings(job, table, files, results)) for name, own in declared.items()}
     needs = {name: [each.task for each in own[0].references.values()] for name, own in members.items()}
     in_order = [member for name in _ordered(needs) for member in members[name]]
-    return TaskGraph(in_order, {name: own.columns for name, own in declared.items()})
+    sourced = [name for name, task in job.tasks.items() if task.sources]
+    return TaskGraph(in_order, {name: own.columns for name, own in declared.items()}, sourced)
 
 
-def _declare(name: str, job: Job, options: Options, files: JobFiles) -> _Declared:
+def _declare(name: str, job: Job, options: Options, table: Table, files: JobFiles) -> _Declared:
     task, fitting, place = job.tasks[name], job.fitting(name), f"tasks.{name}"
     sampling = job.given() | task.given() | options.sampling_overrides
     items = [] if task.for_each is None else read_items(task.for_each, f"{place}.for_each", files)
@@ -115,7 +120,17 @@ def _declare(name: str, job: Job, options: Options, files: JobFiles) -> _Declare
         raise JobError(f"{place}: 'scores', 'multiple' and 'examples_per_label' need 'labels', here or in an item")
     is_lookup = any(may_find_nothing(fitting, task.prompt, kind.decoding) for kind in known.values())
     outputs = [LookupOutput(name, kind.output) if is_lookup else kind.output for kind in kinds]
+    if task.sources:
+        text, pairs = _sourced_column(name, job, table), zip(outputs, kinds, strict=True)
+        outputs = [own if kind.labels else SourcedOutput(name, own, kind.decoding, text) for own, kind in pairs]
     return _Declared(items, kinds, ItemColumn(name, items, outputs) if items else PlainColumns(outputs[0]), sampling)
+
+
+def _sourced_column(name: str, job: Job, table: Table) -> str:
+    placed = [each for each in Template(job.tasks[name].prompt, f"tasks.{name}.prompt").names if each in table]
+    if not job.document and len(placed) != 1:
+        raise JobError(f"tasks.{name}: 'sources' needs 'document', the column in which to find the values")
+    return job.document or placed[0]
 
 
 def _results(name: str, declared: _Declared) -> Iterator[Reference]:

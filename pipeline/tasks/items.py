@@ -14,6 +14,7 @@ from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.task import Task
 from prefixflow.pipeline.prompts.messages import without_nulls
 from prefixflow.pipeline.tables.names import template_name
+from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.outputs import Answers, Output
 
 _OWN_KEYS = ("labels", "schema")
@@ -75,11 +76,11 @@ class ItemColumn:
         self._nulls = dict.fromkeys(parts)
         self.fields: dict[str, pa.DataType] = {task: pa.list_(pa.struct(parts.items()))}
 
-    def cells(self, answers: Answers) -> Sequence[Any]:
+    def cells(self, answers: Answers, row: Row | None) -> Sequence[Any]:
         structs = []
         for index in (index for index in range(len(self._values)) if index in answers):
             output, answer = self._outputs[index], answers[index]
-            struct = self._nulls | dict(zip(self._names(output), output.cells(answer), strict=True))
+            struct = self._nulls | dict(zip(self._names(output), output.cells(answer, row), strict=True))
             struct |= {"answer": answer.text} if self._is_text and answer else {}
             structs.append(struct | {"item": self._values[index]})
         return [structs or None]

@@ -9,6 +9,7 @@ import pyarrow as pa
 from prefixflow.pipeline.answers.structs import arrow_type, to_cell
 from prefixflow.pipeline.answers.subschemas import JsonSchema
 from prefixflow.pipeline.records import Answer
+from prefixflow.pipeline.tables.rows import Row
 
 _SPAN = pa.struct([("start", pa.int64()), ("end", pa.int64())])
 _SCORES = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float64())]))
@@ -23,8 +24,11 @@ class Output(Protocol):
 
     fields: dict[str, pa.DataType]
 
-    def cells(self, answer: Answer | None) -> Sequence[Any]:
-        """A value for each field. `answer` is None if the task ended, without an error, on no answer."""
+    def cells(self, answer: Answer | None, row: Row | None) -> Sequence[Any]:
+        """A value for each field. `answer` is None if the task ended, without an error, on no answer.
+
+        `row` is given if any task of the job has `sources`.
+        """
 
 
 class Columns(Protocol):
@@ -32,7 +36,7 @@ class Columns(Protocol):
 
     fields: dict[str, pa.DataType]
 
-    def cells(self, answers: Answers) -> Sequence[Any]: ...
+    def cells(self, answers: Answers, row: Row | None) -> Sequence[Any]: ...
 
 
 class PlainColumns:
@@ -41,8 +45,8 @@ class PlainColumns:
     def __init__(self, output: Output) -> None:
         self._output, self.fields = output, output.fields
 
-    def cells(self, answers: Answers) -> Sequence[Any]:
-        return self._output.cells(answers[None]) if answers else [None] * len(self.fields)
+    def cells(self, answers: Answers, row: Row | None) -> Sequence[Any]:
+        return self._output.cells(answers[None], row) if answers else [None] * len(self.fields)
 
 
 class TextOutput:
@@ -52,7 +56,7 @@ class TextOutput:
         self._beside = beside
         self.fields = {task: pa.string(), **{f"{task}_{n}": _BESIDE[n] for n in beside}}
 
-    def cells(self, answer: Answer | None) -> Sequence[Any]:
+    def cells(self, answer: Answer | None, row: Row | None) -> Sequence[Any]:
         if answer is None:
             return [None] * len(self.fields)
         scores = [{"label": label, "score": score} for label, score in answer.scores or ()] or None
@@ -64,7 +68,7 @@ class JsonOutput:
         self._type = arrow_type(schema)
         self.fields = {task: self._type}
 
-    def cells(self, answer: Answer | None) -> Sequence[Any]:
+    def cells(self, answer: Answer | None, row: Row | None) -> Sequence[Any]:
         return [to_cell(json.loads(answer.text) if answer and answer.text else None, self._type)]
 
 
@@ -75,8 +79,8 @@ class LookupOutput:
         self._output = output
         self.fields = {**output.fields, f"{task}_found": pa.bool_(), f"{task}_source": _SPAN}
 
-    def cells(self, answer: Answer | None) -> Sequence[Any]:
-        own = self._output.cells(answer)
+    def cells(self, answer: Answer | None, row: Row | None) -> Sequence[Any]:
+        own = self._output.cells(answer, row)
         if answer is None:
             return [*own, False, None]
         if answer.chunk_start is None:

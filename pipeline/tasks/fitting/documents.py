@@ -10,12 +10,12 @@ from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.prompts.layout import Parts, paragraphs
 from prefixflow.pipeline.records import Answer
+from prefixflow.pipeline.tasks.finding.terms import is_english
 from prefixflow.pipeline.tasks.fitting.evidence import Evidence
 from prefixflow.pipeline.tasks.fitting.excerpts import retrieve, truncate, united
 from prefixflow.pipeline.tasks.fitting.note_prompts import NotePrompts
 from prefixflow.pipeline.tasks.fitting.notes import clipped, finished, joined, reduce_notes, span_of
 from prefixflow.pipeline.tasks.fitting.questions import Question
-from prefixflow.pipeline.tasks.fitting.terms import is_english
 from prefixflow.pipeline.tasks.fitting.window import JOIN_TOKENS, Claim, Window, key_of
 from prefixflow.pipeline.tasks.prompt import Program, Prompt, Prompts
 
@@ -91,17 +91,17 @@ class DocumentFitter:
 
     def _retrieve(self) -> Iterator[Prompt]:
         """If the context and the document are both long, each gets half of the room."""
-        parts, window, dropped = self.parts, self.window, 0
+        parts, window, dropped, queries = self.parts, self.window, 0, self.prompts.searches(self.parts.prompt)
         if parts.context:
             room = window.require(self._room_in(replace(parts, context="?")) - JOIN_TOKENS)
             room -= min(window.count(self._document), room // 2)
             if window.count(parts.context) > room:
                 # Sized by the window alone, the context's chunks are the same for every row.
-                context, dropped = retrieve(parts.context, parts.prompt, room, window.size // 2, self.settings, window)
+                context, dropped = retrieve(parts.context, queries, room, window.size // 2, self.settings, window)
                 parts = replace(parts, context=context)
         if parts.document and window.count(parts.document) > (room := self._room_in(parts)):
             room, usual = window.require(room), self._shared_room()
-            document, lost = retrieve(parts.document, parts.prompt, room, usual, self.settings, window)
+            document, lost = retrieve(parts.document, queries, room, usual, self.settings, window)
             parts, dropped = replace(parts, document=document), dropped + lost
         yield self.final(parts).fitted("retrieve", dropped)
 

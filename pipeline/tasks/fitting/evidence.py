@@ -8,9 +8,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from prefixflow.pipeline.tasks.finding.terms import terms
 from prefixflow.pipeline.tasks.fitting.chunks import Span, sentences
 from prefixflow.pipeline.tasks.fitting.support import bears_out, is_refusal, subject_of
-from prefixflow.pipeline.tasks.fitting.terms import terms
 
 _RELEVANT = 0.35
 """The share of the question's weight that a passage must have, if a note points to it."""

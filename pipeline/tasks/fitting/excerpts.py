@@ -1,6 +1,9 @@
 """A long text made short: its ends, or the chunks that best match a query."""
 
+from collections.abc import Sequence
+
 import numpy as np
+from more_itertools import interleave, unique_everseen
 
 from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.tasks.fitting.chunks import Span, head_end, tail_start
@@ -8,7 +11,7 @@ from prefixflow.pipeline.tasks.fitting.window import Window
 
 GAP = "\n\n[...]\n\n"
 """Stands where text was left out."""
-_RETRIEVED_CHUNK_TOKENS = 256
+_RETRIEVED_CHUNK_TOKENS, _FIELD_CHUNK_TOKENS = 256, 64
 
 Excerpt = tuple[str, int]
 """The text, and the tokens that it lost."""
@@ -26,16 +29,23 @@ def truncate(text: str, room: int, keep: str, window: Window) -> Excerpt:
     return head + gap + tail, count(text) - count(head) - count(tail)
 
 
-def retrieve(text: str, query: str, room: int, usual_room: int, settings: FittingSettings, window: Window) -> Excerpt:
-    """The best chunks that fit `room`. Their size follows from `usual_room`, which many requests have alike."""
-    count = window.count
-    budget = min(settings.chunk_tokens or min(_RETRIEVED_CHUNK_TOKENS, usual_room // 4), room - 4, usual_room - 4)
+def retrieve(
+    text: str, queries: Sequence[str], room: int, usual_room: int, settings: FittingSettings, window: Window
+) -> Excerpt:
+    """Each query's best chunk, then each one's next, as far as they fit `room`.
+
+    Their size follows from `usual_room`, which many requests have alike.
+    """
+    count, usual = window.count, min(_RETRIEVED_CHUNK_TOKENS, usual_room // 4)
+    usual = min(usual, max(_FIELD_CHUNK_TOKENS, usual_room // (4 * len(queries))))
+    budget = min(settings.chunk_tokens or usual, room - 4, usual_room - 4)
     chunks = window.chunks(text, budget, settings.chunk_overlap)
-    scores = window.scorer(text, chunks, settings.embedder)(query)
+    scorer = window.scorer(text, chunks, settings.embedder)
+    rankings = [np.argsort(-scorer(query), kind="stable").tolist() for query in queries]
 
     best: list[Span] = []
     left = room + count(GAP)
-    for index in np.argsort(-scores, kind="stable").tolist():
+    for index in unique_everseen(interleave(*rankings)):
         left -= count(chunks[index].of(text).strip()) + count(GAP) + 2
         if left < 0:
             break

@@ -8,7 +8,7 @@ from typing import Any
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.prompts.layout import Parts, paragraphs
-from prefixflow.pipeline.tasks.fitting.numbers import without_separators
+from prefixflow.pipeline.tasks.finding.numbers import without_separators
 from prefixflow.pipeline.tasks.fitting.questions import Question, fields_of, question_of, wants_number
 from prefixflow.pipeline.templates.template import Template, to_json
 
@@ -76,6 +76,11 @@ class NotePrompts:
     def as_source(self, text: str) -> str:
         """What the answer is made from, with its numbers spelled as the answer must spell them."""
         return without_separators(text) if self._wants_number else text
+
+    def searches(self, prompt: str) -> list[str]:
+        """What to retrieve chunks for: the prompt, and each of several fields by itself."""
+        fields = fields_of(self._answer)
+        return [*fields, self._in_words(prompt)] if len(fields) > 1 else [prompt]
 
     def given(self, parts: Parts) -> str:
         """The task's own words, which a note may repeat."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.tasks.fitting.terms import terms
+from prefixflow.pipeline.tasks.finding.terms import terms
 
 Scorer = Callable[[str], NDArray[np.float32]]
 """A query to a score for each chunk."""

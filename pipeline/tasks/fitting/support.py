@@ -8,8 +8,8 @@ from typing import Any
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.answers.subschemas import subschemas
-from prefixflow.pipeline.tasks.fitting.numbers import numbers, numerals
-from prefixflow.pipeline.tasks.fitting.terms import terms
+from prefixflow.pipeline.tasks.finding.numbers import numbers, numerals
+from prefixflow.pipeline.tasks.finding.terms import terms
 
 _SUPPORTED = 0.6
 """The share of a statement's own words, beyond the question's, that its source must have."""

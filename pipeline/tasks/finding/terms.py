@@ -5,8 +5,8 @@ import unicodedata
 import regex
 from bm25s.stopwords import STOPWORDS_EN_PLUS
 
-_UNSPACED = r"\p{Line_Break=Complex_Context}\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\u30fc"
-_WORD = regex.compile(rf"(?V1)([{_UNSPACED}]+)|([\p{{L}}\p{{N}}--[{_UNSPACED}]][\w--[_{_UNSPACED}]]*)")
+UNSPACED = r"\p{Line_Break=Complex_Context}\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\u30fc"
+_WORD = regex.compile(rf"(?V1)([{UNSPACED}]+)|([\p{{L}}\p{{N}}--[{UNSPACED}]][\w--[_{UNSPACED}]]*)")
 _OPTIONAL = regex.compile(
     r"(?V1)(?<=\d),(?=\d{3}\b)|[\p{Join_Control}\u00ad\u0640]|[\p{Mn}&&[\p{Block=Arabic}\p{Block=Hebrew}]]"
 )

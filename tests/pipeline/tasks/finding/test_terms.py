@@ -1,6 +1,6 @@
 import pytest
 
-from prefixflow.pipeline.tasks.fitting.terms import terms
+from prefixflow.pipeline.tasks.finding.terms import terms
 
 
 @pytest.mark.parametrize(

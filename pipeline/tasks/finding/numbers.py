@@ -14,14 +14,14 @@ _UNITS = (
     "eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
 )
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_MONTHS = "january february march april may june july august september october november december"
-_VALUES = {
+MONTHS = "january february march april may june july august september october november december"
+NUMBER_WORDS = {
     word: Decimal(first + step * index)
     for words, first, step in ((_UNITS, 0, 1), (_TENS, 20, 10))
     for index, word in enumerate(words.split())
 }
-_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_MONTH = re.compile("|".join(rf"\b({month}|{month[:3]})\b" for month in _MONTHS.split()), re.IGNORECASE)
+SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_MONTH = re.compile("|".join(rf"\b({month}|{month[:3]})\b" for month in MONTHS.split()), re.IGNORECASE)
 _TOKEN = re.compile(rf"{_NUMERAL.pattern}|\w+|[.;]")
 
 
@@ -44,11 +44,11 @@ def numbers(text: str) -> set[Decimal]:
     found = set[Decimal]().union(*numerals(text), (Decimal(month.lastindex or 0) for month in _MONTH.finditer(text)))
     total = group = Decimal(0)
     for token in _TOKEN.findall(text.casefold()):
-        if scale := _SCALES.get(token) or _SCALES.get(token.removesuffix("s")):
+        if scale := SCALES.get(token) or SCALES.get(token.removesuffix("s")):
             group = (group or Decimal(1)) * scale
-            total, group = (total, group) if scale == _SCALES["hundred"] else (total + group, Decimal(0))
-        elif token in _VALUES:
-            group += _VALUES[token]
+            total, group = (total, group) if scale == SCALES["hundred"] else (total + group, Decimal(0))
+        elif token in NUMBER_WORDS:
+            group += NUMBER_WORDS[token]
         elif token != "and":
             total, group = Decimal(0), max(numerals(token)[0]) if token[0].isdecimal() else Decimal(0)
             continue
