@@ -53,7 +53,9 @@ def _print_first_rows(path: Path | Url) -> None:
         cells = [
             (name, shorten(_shown(row[name])))
             for name in names
-            if name not in ("run_id", "row") and not name.endswith("_finish_reason") and row[name] is not None
+            if name not in ("run_id", "row")
+            and not name.endswith(("_finish_reason", "_sources"))
+            and row[name] is not None
         ]
         print_table(f"Row {row['row']}", cells, [Column(style="cyan", overflow="fold"), Column(overflow="fold")])
 

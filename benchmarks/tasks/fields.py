@@ -73,6 +73,7 @@ def main() -> None:
     )
     schema = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS)}
     task = {"prompt": "Extract the contractor, the completion date and the deposit.", "schema": schema, "sources": True}
+    task["max_tokens"] = 100
     with TemporaryDirectory() as scratch:
         (folder := Path(scratch, "pdfs")).mkdir()
         for seed in seeds:
@@ -84,14 +85,16 @@ def main() -> None:
         results = run_job(
             Job(model=arguments.model, input=folder, **keys), Path(scratch, "run"), cache="prefix"
         ).results
-    counts = Counter(fields=3 * len(seeds), extracted=0, right_page=0, wrong=0, wrong_but_found=0)
-    for seed, (answer, sources) in zip(seeds, results.select("terms", "terms_sources").rows(), strict=True):
+    counts = Counter(fields=3 * len(seeds), extracted=0, right_page=0, wrong=0, wrong_and_found=0)
+    for seed, (answer, sources, error) in zip(seeds, results["terms", "terms_sources", "error"].rows(), strict=True):
+        if error:
+            print(error)
         for source in sources or ():
             (value, _, page), given = planted(seed)[source["field"]], answer[source["field"]]
             if given == value:
                 counts.update(extracted=1, right_page=source["page"] == page)
-            else:
-                counts.update(wrong=1, wrong_but_found=source["found"])
+            else:  # It may be a wrong value of the document's own, which its quote shows.
+                counts.update(wrong=1, wrong_and_found=source["found"])
                 print(f"{source['field']}: {given!r} for {value!r}; quote {source['quote']!r}")
     print(json.dumps(counts))
 

@@ -1,6 +1,5 @@
 """Converted documents, by the contents of their files."""
 
-import json
 import time
 import zlib
 from collections.abc import Callable
@@ -31,9 +30,9 @@ class DocumentCache:
         fresh = "created >= ? AND (expires IS NULL OR expires > ?)"
         query = f"SELECT checksum, CAST(document AS BLOB) FROM documents WHERE key = ? AND {fresh}"
         for checksum, stored in self._database.select(query, key, self._settings.oldest, time.time()):
-            if checksum == zlib.crc32(key + (stored or b"")):
+            if checksum == zlib.adler32(key + (stored or b"")):
                 self._found.add(key)
-                return Document(*json.loads(stored))
+                return Document.from_bytes(stored)
         return None
 
     def add(self, key: bytes, path: str, document: Document) -> None:
@@ -41,9 +40,9 @@ class DocumentCache:
         row = Row(0, path, {name: cells.get(template_name(name)) for name in privacy.columns} | cells)
         if not privacy.is_sensitive(row):
             with suppress(RowError):  # It has no tenant, and will not run.
-                stored, now = json.dumps(document).encode(), time.time()
+                stored, now = document.to_bytes(), time.time()
                 owner = "", privacy.tenant(row), len(stored), now, now, self._settings.expiry
-                self._new.append((key, *owner, zlib.crc32(key + stored), stored))
+                self._new.append((key, *owner, zlib.adler32(key + stored), stored))
                 self._size += len(stored)
         if self._size > _WAITING_BYTES or time.monotonic() > self._flushed + _WAITING_SECONDS:
             self.flush()

@@ -5,13 +5,12 @@ import os
 import sys
 from collections import deque
 from collections.abc import Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
-from queue import SimpleQueue
-from typing import NamedTuple, NoReturn, Protocol
+from typing import NamedTuple, NoReturn, Protocol, Self
 
 from prefixflow.engine.child import Channel, Child, ChildDied, serve_calls
 from prefixflow.pipeline import limits
@@ -22,7 +21,7 @@ from prefixflow.pipeline.errors import JobError, RowError
 
 _REVISION = 1
 """To be raised by a release that makes another text of the same file."""
-_AHEAD = 8
+_AHEAD = 32
 """Files for each core that may be under way or waiting."""
 
 
@@ -52,33 +51,23 @@ def check_can_convert(endings: Iterable[str], reading: Reading) -> None:
 def convert_all(files: Iterable[Path], reading: Reading, store: Store | None) -> Generator[Converted, None, None]:
     """In order. The children end when it is closed."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    converters, idle = [_Converter(reading) for _ in range(cores)], SimpleQueue[_Converter]()
-    for converter in converters:
-        idle.put(converter)
-
-    def convert(file: Path, key: bytes) -> Converted:
-        try:
-            return (converter := idle.get()).convert(file, key)
-        finally:
-            idle.put(converter)
-
-    pool, waiting = ThreadPoolExecutor(cores), deque[Future[Converted] | Converted]()
+    converters, waiting = [_Converter(reading) for _ in range(cores)], deque[_Converter | Converted]()
+    turns = cycle(converters)
     try:
         for file in files:
             known = _look_up(file, reading, store)
-            waiting.append(known if isinstance(known, Converted) else pool.submit(convert, file, known))
+            waiting.append(known if isinstance(known, Converted) else next(turns).submit(file, known))
             if len(waiting) > _AHEAD * cores:
                 yield _result(waiting.popleft())
         while waiting:
             yield _result(waiting.popleft())
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
         for converter in converters:
             converter.close()
 
 
-def _result(outcome: Future[Converted] | Converted) -> Converted:
-    return outcome.result() if isinstance(outcome, Future) else outcome
+def _result(outcome: "_Converter | Converted") -> Converted:
+    return outcome if isinstance(outcome, Converted) else outcome.collect()
 
 
 def _look_up(file: Path, reading: Reading, store: Store | None) -> Converted | bytes:
@@ -102,29 +91,34 @@ class _Converter:
     """One child, started when it is needed and again after it was lost."""
 
     def __init__(self, reading: Reading) -> None:
-        self._reading, self._is_closed = reading, False
+        self._reading, self._submitted = reading, deque[tuple[Path, bytes]]()
         self._child: Child | None = None
 
-    def convert(self, file: Path, key: bytes) -> Converted:
+    def submit(self, file: Path, key: bytes) -> Self:
+        self._child = self._child or Child(_serve, {"OPENBLAS_NUM_THREADS": "1"})
+        self._child.send(partial(_convert, str(file), self._reading))
+        self._submitted.append((file, key))
+        return self
+
+    def collect(self) -> Converted:
+        """That of the earliest file."""
+        assert self._child
+        _, key = self._submitted.popleft()
         seconds = limits.OCR_SECONDS if self._reading.ocr else limits.DOCUMENT_SECONDS
-        child = self._child = self._child or Child(_serve, {"OPENBLAS_NUM_THREADS": "1"})
-        if self._is_closed:
-            child.close()
         try:
-            document = child.call(partial(_convert, str(file), self._reading), seconds)
+            document: Document = self._child.receive(seconds)
         except (TimeoutError, ChildDied) as error:
-            child.close()
-            self._child = None
-            cause = f"it crashed its reader: {error}"
-            return _failed(
-                cause if isinstance(error, ChildDied) else f"reading it took over the limit of {seconds:,} s"
-            )
+            self.close()
+            for _ in range(len(self._submitted)):
+                self.submit(*self._submitted.popleft())
+            too_slow = f"reading it took over the limit of {seconds:,} seconds"
+            return _failed(f"it crashed its reader: {error}" if isinstance(error, ChildDied) else too_slow)
         return Converted(None if document.error else key, document)
 
     def close(self) -> None:
-        self._is_closed = True
-        if child := self._child:
-            child.close()
+        if self._child:
+            self._child.close()
+            self._child = None
 
 
 def _serve(parent: Channel) -> NoReturn:
@@ -141,6 +135,8 @@ def _convert(file: str, reading: Reading) -> Document:
         document = read(Path(file).read_bytes(), Path(file).suffix.lower(), reading)
     except RowError as error:
         return Document(None, error_code=error.code, error=str(error))
+    if document.text and not document.text.isascii():  # A wrong charset can leave half a character.
+        document = document._replace(text=document.text.encode(errors="replace").decode())
     if not (document.text or "").strip():
         return document._replace(text=None, error_code="no_text", error="it has no text; for a scan, set 'ocr: true'")
     return document

@@ -1,5 +1,6 @@
 """What a reader makes of a file."""
 
+import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,15 @@ class Document(NamedTuple):
     """These four are a mail's."""
     error_code: str | None = None
     error: str | None = None
+
+    def to_bytes(self) -> bytes:
+        """A line of JSON, and then the text as it is, which is quicker."""
+        return f"{json.dumps(self[1:])}\n{self.text or ''}".encode()
+
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> "Document":
+        line, _, text = stored.decode().partition("\n")
+        return cls(text or None, *json.loads(line))
 
 
 def unreadable(cause: str) -> RowError:

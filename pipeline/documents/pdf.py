@@ -55,7 +55,7 @@ def _page_text(pdf: Any, index: int, reading: Reading) -> str:
             text = recognize(page, reading.ocr).replace("-\n", _LINE_END_HYPHEN) or text
     if text.isascii():
         return text
-    text = _BROKEN_WORD.sub(_LINE_END_HYPHEN, text)
+    text = _BROKEN_WORD.sub(_LINE_END_HYPHEN, text).replace("\xad", "")
     return _GLYPH_FORMS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
 
 

@@ -1,8 +1,8 @@
 """Documents and texts as a table, one row each."""
 
 import datetime
-import json
 import logging
+import os
 import tempfile
 import weakref
 from collections import Counter
@@ -43,7 +43,7 @@ class DocumentSource:
         endings = sorted(set(map(ending, files)).intersection(DOCUMENT_ENDINGS))
         check_can_convert(endings, reading)
         self.schema = pa.schema(_COLUMNS | (_OF_MAIL if ".eml" in endings else {}))
-        self._spool, self._offsets = tempfile.TemporaryFile(), list[int]()  # noqa: SIM115
+        self._spool, self._spooled = tempfile.TemporaryFile(), list[tuple[int, int]]()  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
         self._is_new = Counter[bool]()
 
@@ -53,13 +53,13 @@ class DocumentSource:
             yield pa.RecordBatch.from_pylist([cells_of(*row) for row in rows], schema)
 
     def _documents(self) -> Iterator[tuple[str, Document]]:
-        for index, (_, inside) in enumerate(self._files[: (done := len(self._offsets))]):
-            self._spool.seek(self._offsets[index])
-            yield shown_path(inside), Document(*json.loads(self._spool.readline()))
+        for index, (_, inside) in enumerate(self._files[: (done := len(self._spooled))]):
+            offset, size = self._spooled[index]
+            self._spool.seek(offset)
+            yield shown_path(inside), Document.from_bytes(self._spool.read(size))
         for index, (path, document) in enumerate(self._converted(self._files[done:]), done):
-            if index == len(self._offsets):  # Unless another reading has got ahead of this one.
-                self._offsets.append(self._spool.seek(0, 2))
-                self._spool.write(json.dumps(document).encode() + b"\n")
+            if index == len(self._spooled):  # Unless another reading has got ahead of this one.
+                self._spooled.append((self._spool.seek(0, os.SEEK_END), self._spool.write(document.to_bytes())))
             yield path, document
         if counts := self._is_new:
             logger.info("%s", f"Documents: {counts[True]:,} converted, {counts[False]:,} from the cache.")

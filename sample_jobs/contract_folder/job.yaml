@@ -13,6 +13,6 @@ tasks:
       type: object
       properties:
         supplier: {type: string, maxLength: 60}
-        start_date: {type: string, format: date}
+        start_date: {type: string, maxLength: 30}
         monthly_fee: {type: integer}
       required: [supplier, start_date, monthly_fee]

@@ -55,6 +55,14 @@ def as_days(value: str) -> set[Day]:
     return next((date.days for date in dates(value) if (date.start, date.end) == (0, len(value))), set())
 
 
+def with_iso_dates(text: str) -> str:
+    """A small model copies a date, and so would begin the year of `YYYY-MM-DD` with the day."""
+    for start, end, days in reversed(list(dates(text))):
+        if len(days) == 1:
+            text = text[:start] + "{:04}-{:02}-{:02}".format(*days.pop()) + text[end:]
+    return text
+
+
 @lru_cache(maxsize=4096)
 def _month(name: str) -> int:
     """0 if it is none."""

@@ -22,12 +22,12 @@ def is_english(text: str) -> bool:
     return 5 * sum(len(word) > 1 and word in _STOP_WORDS for word in words) >= len(words)
 
 
-def terms(text: str) -> list[str]:
+def terms(text: str, *, whole: bool = False) -> list[str]:
     """Words cut to their first letters, which stems any language roughly; in scripts without spaces, letter pairs."""
     found = []
     for run, word in _WORD.findall(_OPTIONAL.sub("", unicodedata.normalize("NFKC", text).casefold())):
         if run:
             found += [run[index : index + 2] for index in range(max(1, len(run) - 1))]
         elif word not in _STOP_WORDS:
-            found.append(word if any(map(str.isdigit, word)) else word.removesuffix("s")[:_STEM] or word)
+            found.append(word if whole or any(map(str.isdigit, word)) else word.removesuffix("s")[:_STEM] or word)
     return found

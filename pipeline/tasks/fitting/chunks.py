@@ -12,13 +12,12 @@ import regex
 
 from prefixflow.pipeline.prompts.tokenizer import Tokenizer
 
-SENTENCE_END = regex.compile(
-    r"""(?V1)[.!?]\p{Sentence_Break=Close}*(?=\s)"""
-    r"""|[\p{Sentence_Break=STerm}--[!?]]+[\p{Pe}\p{Pf}]*|[\n\u2028\u2029]+"""
-)
+_STOP = regex.compile(r"(?V1)[.!?]\p{Sentence_Break=Close}*(?=\s)|[\p{Sentence_Break=STerm}--[!?]]+[\p{Pe}\p{Pf}]*")
 """The stops of every script, as Unicode lists them. Those of ASCII also stand inside numbers and addresses."""
+SENTENCE_END = regex.compile(rf"{_STOP.pattern}|(?<![^\n]{{60}}[\p{{L}},])[\n\u2028\u2029]+|\n\n+")
+"""A long line that ends in a letter or a comma was only wrapped, as a PDF's are."""
 _WORD_END = regex.compile(r"(?V1)\S(?=\s)|[\p{Terminal_Punctuation}--\p{ASCII}]")
-_BREAKS = (regex.compile(r"\n\s*\n"), SENTENCE_END, _WORD_END, regex.compile(r"\X"))
+_BREAKS = (regex.compile(r"\n\s*\n"), SENTENCE_END, regex.compile(r"\n"), _WORD_END, regex.compile(r"\X"))
 """From the best to the worst. A cut falls where a match ends, so a space stays with the word that follows it."""
 _FILL = 0.9
 """The share of the budget that chunks aim at, at most, so that ending each at a break leaves no remnant."""

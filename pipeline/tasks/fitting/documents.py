@@ -103,6 +103,8 @@ class DocumentFitter:
             room, usual = window.require(room), self._shared_room()
             document, lost = retrieve(parts.document, queries, room, usual, self.settings, window)
             parts, dropped = replace(parts, document=document), dropped + lost
+            for_fields = self.prompts.for_passage(parts, self.prompts.as_source(document))
+            parts = for_fields if len(queries) > 1 and window.fits(self.final(for_fields)) else parts
         yield self.final(parts).fitted("retrieve", dropped)
 
     def _map_reduce(self) -> Program:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from more_itertools import interleave, unique_everseen
+from more_itertools import interleave_longest, unique_everseen
 
 from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.tasks.fitting.chunks import Span, head_end, tail_start
@@ -12,6 +12,7 @@ from prefixflow.pipeline.tasks.fitting.window import Window
 GAP = "\n\n[...]\n\n"
 """Stands where text was left out."""
 _RETRIEVED_CHUNK_TOKENS, _FIELD_CHUNK_TOKENS = 256, 64
+_NEARLY_BEST = 0.5
 
 Excerpt = tuple[str, int]
 """The text, and the tokens that it lost."""
@@ -41,11 +42,15 @@ def retrieve(
     budget = min(settings.chunk_tokens or usual, room - 4, usual_room - 4)
     chunks = window.chunks(text, budget, settings.chunk_overlap)
     scorer = window.scorer(text, chunks, settings.embedder)
-    rankings = [np.argsort(-scorer(query), kind="stable").tolist() for query in queries]
+    scores = list(map(scorer, queries))
+    rankings = [np.argsort(-own, kind="stable").tolist() for own in scores]
+    if len(queries) > 1:  # Chunks that match far worse than the best only distract. If none matches, any may help.
+        pairs = zip(rankings, scores, strict=True)
+        rankings = [[at for at in ranks if own[at] >= _NEARLY_BEST * own.max()] or ranks for ranks, own in pairs]
 
     best: list[Span] = []
     left = room + count(GAP)
-    for index in unique_everseen(interleave(*rankings)):
+    for index in unique_everseen(interleave_longest(*rankings)):
         left -= count(chunks[index].of(text).strip()) + count(GAP) + 2
         if left < 0:
             break

@@ -6,8 +6,10 @@ from functools import lru_cache
 from typing import Any
 
 from prefixflow.pipeline.answers.decoding import Decoding
+from prefixflow.pipeline.answers.subschemas import subschemas
 from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.prompts.layout import Parts, paragraphs
+from prefixflow.pipeline.tasks.finding.dates import with_iso_dates
 from prefixflow.pipeline.tasks.finding.numbers import without_separators
 from prefixflow.pipeline.tasks.fitting.questions import Question, fields_of, question_of, wants_number
 from prefixflow.pipeline.templates.template import Template, to_json
@@ -35,6 +37,7 @@ class NotePrompts:
         has_schema = answer.json_schema is not None and not answer.is_label_list
         self._schema = to_json(answer.json_schema) if has_schema else None
         self._fields, self._wants_number = ", ".join(fields_of(answer)), wants_number(answer)
+        self._wants_date = any(part.get("format") == "date" for part in subschemas(answer.json_schema or {}))
         self.question = lru_cache(maxsize=256)(self._question)
         self.decoding = lru_cache(self._decoding)
 
@@ -74,7 +77,8 @@ class NotePrompts:
         return replace(parts, system=system, guide=None, examples=(), prompt=prompt)
 
     def as_source(self, text: str) -> str:
-        """What the answer is made from, with its numbers spelled as the answer must spell them."""
+        """What the answer is made from, with its numbers and dates spelled as the answer must spell them."""
+        text = with_iso_dates(text) if self._wants_date else text
         return without_separators(text) if self._wants_number else text
 
     def searches(self, prompt: str) -> list[str]:

@@ -29,8 +29,13 @@ def _index_words(chunks: list[str]) -> Scorer:
 
     index = bm25s.BM25()
     # An index needs a word, and no query has the blank one.
-    index.index([terms(chunk) or [" "] for chunk in chunks], show_progress=False)
-    return lambda query: index.get_scores_from_ids(index.get_tokens_ids(terms(query)))
+    index.index([_stems_and_words(chunk) or [" "] for chunk in chunks], show_progress=False)
+    return lambda query: index.get_scores_from_ids(index.get_tokens_ids(_stems_and_words(query)))
+
+
+def _stems_and_words(text: str) -> list[str]:
+    """A stem alone would take `contract` for `contractor`, so a word that is the same counts twice."""
+    return terms(text) + terms(text, whole=True)
 
 
 def _index_embeddings(name: str, chunks: list[str]) -> Scorer:

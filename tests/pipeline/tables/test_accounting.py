@@ -40,12 +40,12 @@ def test_whatever_a_folder_holds_is_accounted_for(tmp_path, seed):
     for number in range(40):
         top, given, unreadable = tmp_path / str(number), [], []
         usual = chance.choice([TABLES, TABLES, [".txt", ".md"]])
-        kinds = [chance.choice(usual if chance.random() < 0.9 else [".pdf", ".txt", ".csv"]) for _ in range(4)]
+        kinds = [chance.choice(usual if chance.random() < 0.9 else [".odt", ".txt", ".csv"]) for _ in range(4)]
         for index, kind in enumerate(kinds):
             path = top / chance.choice(["", "a", "b/c"]) / f"file{index}{kind}"
             pieces = [piece for piece in PIECES if kind != ".bare.tsv" or "\n" not in piece]
             texts = [" ".join(chance.choices(pieces, k=2)) + f" {index}-{row}" for row in range(chance.randint(1, 5))]
-            if kind == ".pdf" or chance.random() < 0.1:
+            if kind == ".odt" or chance.random() < 0.1:
                 unreadable.append(write(path, chance.choice([b"", b"\xff\xfe\xfd"])).name)
             elif kind in TABLES:
                 write_table(path, [[f"k{row}", text] for row, text in enumerate(texts)])
@@ -67,12 +67,12 @@ def test_whatever_a_folder_holds_is_accounted_for(tmp_path, seed):
 
 
 def test_a_file_that_is_not_read_is_an_error_row_of_the_results(make_job, run, tmp_path):
-    for name, data in {"a.txt": "One", "b.pdf": "%PDF", "c.txt": ""}.items():
+    for name, data in {"a.txt": "One", "b.odt": "%PDF", "c.txt": ""}.items():
         write(tmp_path / "in" / name, data)
     results = run(make_job(tmp_path / "in", id="path", tasks={"a": "{{ text }}"})).results
     assert results.select("path", "error_code").rows() == [
         ("a.txt", None),
-        ("b.pdf", "unreadable_row"),
+        ("b.odt", "unreadable_row"),
         ("c.txt", "unreadable_row"),
     ]
 
@@ -110,7 +110,7 @@ def test_a_glob_does_not_pass_over_a_table_that_is_a_folder(tmp_path):
         (["train/pos/1.txt", "test/neg/1.txt"], "several splits"),
         (["part.csv", "_delta_log/0.json"], "Delta table"),
         (["index.csv", "a.txt", "b.txt"], "Pick one kind"),
-        (["a.pdf"], "only files such as a.pdf"),
+        (["a.odt"], "only files such as a.odt"),
         (["train-0.csv", "train-1.csv"], None),
         (["blood_test.csv", "train_times.csv", "latest.csv"], None),
         (["train strike.txt", "test drive.txt"], None),

@@ -226,12 +226,12 @@ def test_partition_folders_give_columns_and_are_part_of_the_digest(tmp_path):
 
 
 def test_a_folder_of_texts_has_a_row_for_each(tmp_path):
-    files = {"a.txt": "\ufeffOne\r\n", "b/_c.md": "Two", "d.txt": b"caf\xe9", "e.pdf": "", ".f.md": "", "g.md": "\n"}
+    files = {"a.txt": "\ufeffOne\r\n", "b/_c.md": "Two", "d.txt": b"caf\xe9", "e.odt": "", ".f.md": "", "g.md": "\n"}
     for name, data in files.items():
         write(tmp_path / name, data)
     *good, undecodable, other, empty = read(tmp_path)
     assert good == [{"path": "a.txt", "text": "One\r\n"}, {"path": "b/_c.md", "text": "Two"}]
-    assert undecodable.startswith("d.txt: it is not UTF-8") and other.startswith("e.pdf: among texts")
+    assert undecodable.startswith("d.txt: it is not UTF-8") and other.startswith("e.odt: among texts")
     assert empty == "g.md: it is empty"
     before = Table(tmp_path, tmp_path).digest([])
     (tmp_path / "a.txt").rename(tmp_path / "a2.txt")
@@ -330,7 +330,9 @@ def test_an_opendocument_sheet_is_read(tmp_path):
     assert read(path) == OBJECTS[2:]
 
 
-@pytest.mark.parametrize(("name", "way"), [("a.db", "database; export"), ("a.zip", "unpack"), ("a.xls", "workbook")])
+@pytest.mark.parametrize(
+    ("name", "way"), [("a.db", "give the job a 'query'"), ("a.zip", "unpack"), ("a.xls", "workbook")]
+)
 def test_a_file_that_is_no_table_is_refused_with_the_cause(tmp_path, name, way):
     with pytest.raises(JobError, match=way):
         read(write(tmp_path / name, "x"))
