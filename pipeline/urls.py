@@ -74,6 +74,12 @@ class Url:
     def may_hold_credentials(self) -> bool:
         return bool(":" in self.login or {key for key, _ in parse_qsl(self.query)} - _PLAIN_SETTINGS)
 
+    @property
+    def without_password(self) -> Self:
+        """Of a database."""
+        query = "&".join(pair for pair in self.query.split("&") if "password" not in pair.partition("=")[0])
+        return replace(self, login=self.login.partition(":")[0], query=query)
+
     def contains(self, other: "Url") -> bool:
         return f"{other}/".startswith(f"{self}/")
 

@@ -1,5 +1,6 @@
 """Writes a commented job file to start from."""
 
+import logging
 import os
 import re
 import sys
@@ -22,6 +23,8 @@ from prefixflow.pipeline.tasks.batch_file.task import is_batch_file
 from prefixflow.pipeline.tasks.request_table import CONVERSATIONS
 from prefixflow.pipeline.urls import Url
 from prefixflow.pipeline.validation import user_path
+
+logger = logging.getLogger(__name__)
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SCHEMA_FILE = ".job.schema.json"
@@ -74,6 +77,9 @@ def write_starter(input: str, path: Path, options: Options) -> None:
 def _from(folder: Path, name: str) -> str:
     """What a job file in `folder` calls it. A URL's credentials stay out of the file."""
     if url := Url.parse(name):
+        if url.is_database and url.may_hold_credentials:
+            logger.warning("The job file does not get the password: give it in PGPASSWORD or ~/.pgpass.")
+            return url.without_password.in_full
         return str(url) if url.may_hold_credentials else url.in_full
     if (path := user_path(name)).is_absolute():
         return path.as_posix()

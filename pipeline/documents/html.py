@@ -29,6 +29,9 @@ def as_text(markup: str) -> str:
     page = BeautifulSoup(f"<html>{markup}", "lxml")  # Or a page that is only a URL gets a warning.
     for tag in page.select(_UNSEEN):
         tag.extract()
+    for tag in page.select("sup"):
+        if tag.get_text()[:1].isdigit():  # A power or a footnote's mark would run into the number before it.
+            tag.insert(0, "^")
     for tag in page.select(_BLOCKS):
         tag.name = "div"
     for layout in [table for table in page.select("table") if table.table or table.get("role") == "presentation"]:

@@ -42,8 +42,8 @@ def _parts(part: _Part, reading: Reading, read_attachment: _Read) -> Iterator[tu
         raise unreadable("it is encrypted")
     if kind == "multipart/alternative":
         choices = [list(_parts(each, reading, read_attachment)) for each in part.iter_parts()]
-        # The plain form comes first, but only the other may have the attachments, or any text at all.
-        yield from max(choices, key=lambda own: sum(bool(each.text) for _, each in own), default=())
+        # The plain form may be a stub, and only the other may have the attachments.
+        yield from max(choices, key=lambda own: sum(len((each.text or "").split()) for _, each in own), default=())
     elif part.get_content_maintype() == "multipart":
         for each in part.iter_parts():
             yield from _parts(each, reading, read_attachment)

@@ -17,8 +17,8 @@ _LINE_END_HYPHEN = "\ufffe"
 _BROKEN_WORD = re.compile(r"[\u2010\xad]\n")
 _GLYPH_FORMS = re.compile("[\ufb00-\ufb06\u2f00-\u2fd5]")
 """Ligatures, and radicals that share a glyph with the characters that were meant."""
-_STAMP_CHARACTERS = 200
-"""A scanned page may have so much text of its own, such as a number or a signing service's mark."""
+_PAGE_NUMBER_CHARACTERS, _STAMP_CHARACTERS = 15, 500
+"""The text of its own that a scan may have: on a part of the page, and on the whole, such as a court's stamp."""
 
 
 def read(content: bytes, reading: Reading) -> Document:
@@ -52,7 +52,7 @@ def _page_text(pdf: Any, index: int, reading: Reading) -> str:
             if not reading.ocr:
                 advice = "Set 'ocr: true' to read such pages, or 'ocr: false' to leave them out"
                 raise RowError("no_text", f"page {index + 1} is a scan, or an image without text. {advice}")
-            text = recognize(page, reading.ocr).replace("-\n", _LINE_END_HYPHEN) or text
+            text = max(text, recognize(page, reading.ocr).replace("-\n", _LINE_END_HYPHEN), key=len)
     if text.isascii():
         return text
     text = _BROKEN_WORD.sub(_LINE_END_HYPHEN, text).replace("\xad", "")
@@ -60,14 +60,18 @@ def _page_text(pdf: Any, index: int, reading: Reading) -> str:
 
 
 def _is_scan(page: Any, text: str, can_read: bool) -> bool:
-    """Whether images cover half of it. With OCR at hand, letters that are only drawn are worth a try too."""
-    import pypdfium2 as pdfium
+    """Whether images cover enough of it. With OCR at hand, letters that are only drawn are worth a try too."""
+    from pypdfium2.raw import FPDF_PAGEOBJ_FORM, FPDF_PAGEOBJ_IMAGE
 
     if can_read and not text:
         return any(page.get_objects())
-    images = (image.get_bounds() for image in page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE]))
-    area = sum((right - left) * (top - bottom) for left, bottom, right, top in images)
-    return bool(2 * area >= page.get_width() * page.get_height())
+    area = 0.0
+    for each in page.get_objects([FPDF_PAGEOBJ_IMAGE, FPDF_PAGEOBJ_FORM], max_depth=1):
+        if each.type == FPDF_PAGEOBJ_IMAGE or any(page.get_objects([FPDF_PAGEOBJ_IMAGE], form=each)):
+            left, bottom, right, top = each.get_bounds()
+            area += (right - left) * (top - bottom)
+    least = 0.1 if len(text) <= _PAGE_NUMBER_CHARACTERS else 0.8
+    return bool(area >= least * page.get_width() * page.get_height())
 
 
 def _rejoined(text: str, whole: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from prefixflow.pipeline.answers.decoding import Decoding
-from prefixflow.pipeline.answers.subschemas import subschemas
+from prefixflow.pipeline.answers.subschemas import JsonSchema, resolve, with_pointers
 from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.finding.values import Finder
@@ -31,8 +31,7 @@ class SourcedOutput:
             decoding.json_schema is not None,
         )
         self.fields = {**output.fields, f"{task}_sources": SOURCES}
-        parts = list(subschemas(decoding.json_schema or {}))
-        self._choices = [value for part in parts for value in (part.get("const"), *part.get("enum", ()))]
+        self._schema = with_pointers(decoding.json_schema or {})
 
     def cells(self, answer: Answer | None, row: Row | None) -> Sequence[Any]:
         own = self._output.cells(answer, row)
@@ -40,7 +39,8 @@ class SourcedOutput:
             return [*own, None]
         passage = None if answer.chunk_start is None else (answer.chunk_start, answer.chunk_end or 0)
         sources = []
-        for field, value in self._values(json.loads(answer.text or "null") if self._is_json else answer.text, ""):
+        whole = json.loads(answer.text or "null") if self._is_json else answer.text
+        for field, value in self._values(whole, "", [self._schema]):
             source = {"field": field or self._task, "found": False}
             if place := _finder(text).find(value, field or self._task, passage):
                 start, end = place
@@ -49,13 +49,22 @@ class SourcedOutput:
             sources.append(dict.fromkeys(_PLACE) | source)
         return [*own, sources]
 
-    def _values(self, value: Any, field: str) -> Iterator[tuple[str, str | float]]:
-        """A boolean or one of a schema's choices is a judgment, which no text need spell."""
+    def _values(self, value: Any, field: str, parts: list[Any]) -> Iterator[tuple[str, str | float]]:
+        """`parts` of the schema describe the value. A boolean or a choice is a judgment, which no text need spell."""
+        parts = [each for part in parts for each in self._alternatives(part, ())]
+        choices = [choice for part in parts for choice in (part.get("const"), *part.get("enum", ()))]
         if isinstance(value, dict):
             for key, inner in value.items():
-                yield from self._values(inner, f"{field}.{key}" if field else key)
+                own = [part.get("properties", {}).get(key) for part in parts]
+                yield from self._values(inner, f"{field}.{key}" if field else key, own)
         elif isinstance(value, list):
             for index, inner in enumerate(value):
-                yield from self._values(inner, f"{field}[{index}]")
-        elif not isinstance(value, bool) and str(value).strip() and value not in (None, *self._choices):
+                yield from self._values(inner, f"{field}[{index}]", [part.get("items") for part in parts])
+        elif not isinstance(value, bool) and str(value).strip() and value not in (None, *choices):
             yield field, value
+
+    def _alternatives(self, part: Any, inside: tuple[str, ...]) -> Iterator[JsonSchema]:
+        whole, inside = resolve(part, self._schema, inside)
+        yield whole
+        for each in (*whole.get("anyOf", ()), *whole.get("oneOf", ()), *whole.get("allOf", ())):
+            yield from self._alternatives(each, inside)

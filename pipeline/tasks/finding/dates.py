@@ -15,9 +15,10 @@ _FORMS = (
     r"(?P<year>\d{4})\s*[年년]\s*(?P<month>\d{1,2})\s*[月월]\s*(?P<day>\d{1,2})\s*[日일]",
     r"(?P<first>\d{1,2})(?P<mark>[-/.]) ?(?P<second>\d{1,2})(?P=mark) ?(?P<year>\d{4}|\d\d)",
     rf"{_DAY}[\s-]*(?:(?:day\s+)?(?:of|de)\s+)?{_MONTH}[\s,-]+(?:de\s+)?{_YEAR}",
+    r"(?P<day>\d{1,2})-(?P<month>\p{L}{3})-(?P<year>\d\d)",
     rf"\b{_MONTH}\s+(?:the\s+)?{_DAY}[\s,]+{_YEAR}",
 )
-_DATE = regex.compile(rf"(?i)(?<!\d|\d[-/.])(?:{'|'.join(_FORMS)})(?!\d|[/.]\d)")
+_DATE = regex.compile(rf"(?i)(?<!\d|\d[/.]|(?<!\d{{4}})(?<=\d)-)(?:{'|'.join(_FORMS)})(?!\d|[/.]\d)")
 _MIDNIGHT = regex.compile(r"[T ]00:00(:00(\.0+)?)?(Z|\+00:?00)?$")
 _LANGUAGES = ["en", "de", "fr", "es", "it", "pt", "nl", "pl", "sv", "da", "ru", "tr"]
 

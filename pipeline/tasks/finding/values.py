@@ -39,8 +39,10 @@ class Finder:
             yield from ((date.start, date.end) for date in self._dates if days & date.days)
         elif (wanted := as_sum(value)) and (found := [each[:2] for each in self._sums if each.states(wanted)]):
             yield from found
-        elif isinstance(value, str) and not (wanted and min(wanted.values, default=0) < 0):
+        elif isinstance(value, str) and not wanted:
             yield from self._spelled(value)
+        elif isinstance(value, str) and value.isdecimal():  # It may be a part of a code, but not of another number.
+            yield from (at for at in self._spelled(value) if not any(s.start <= at[0] < s.end for s in self._sums))
 
     def _spelled(self, value: str) -> Iterator[Place]:
         """Its letters and digits in order, from the start of a word to the end of one."""

@@ -12,6 +12,7 @@ from email.message import EmailMessage
 import pytest
 from reportlab import platypus
 from reportlab.lib.styles import ParagraphStyle
+from reportlab.lib.utils import ImageReader
 from reportlab.pdfbase import cidfonts, pdfmetrics
 from reportlab.pdfgen.canvas import Canvas
 
@@ -120,7 +121,7 @@ def test_a_web_page_is_its_visible_text_and_nothing_is_fetched():
         page = (
             f'<!DOCTYPE html SYSTEM "{url}"><meta charset=cp1252><link rel=stylesheet href={url}><script>no</script>'
             f"<header>Top</header><main>Caf\xe9 <b>Rose</b>_<a href={url}>Ltd</a><img src={url}></main><p hidden>no"
-            "<table><tr><td>Left<td><table><tr><td>a<td>1<tr><td>b<td>2</table></table><ul><li>x<li>y</ul>"
+            "<table><tr><td>Left<td><table><tr><td>a<td>1<tr><td>b<td>2</table></table><ul><li>x<li>5<sup>1</sup></ul>"
         )
         text = read(page.encode("cp1252"), ".html", Reading()).text
         server.setblocking(False)
@@ -128,7 +129,7 @@ def test_a_web_page_is_its_visible_text_and_nothing_is_fetched():
             server.accept()
     assert text.split("\n\n")[:2] == ["Top", "Café Rose_Ltd"]
     assert "no" not in text
-    assert {"| a | 1 |", "| b | 2 |", "- x", "- y"} <= set(text.splitlines())
+    assert {"| a | 1 |", "| b | 2 |", "- x", "- 5^1"} <= set(text.splitlines())
 
 
 def test_a_mails_attachments_follow_its_body():
@@ -137,7 +138,7 @@ def test_a_mails_attachments_follow_its_body():
     inner.set_content("<p>Forwarded <b>words</b></p>", subtype="html")
     mail["From"], mail["To"], mail["Cc"] = "Büro <a@example.com>", "b@example.com", "c@example.com"
     mail["Subject"], mail["Date"] = "Grüße", "Tue, 3 Mar 2026 10:00:00 +0100"
-    mail.set_content("Siehe Anhänge.")
+    mail.set_content("Stub")
     mail.add_alternative("<p>Siehe Anhänge.</p>", subtype="html")
     for name, content in {"a.PDF": pdf("One", "Two"), "b.docx": docx("Word"), "c.xlsx": b"PK"}.items():
         mail.add_attachment(content, "application", "octet-stream", filename=name)
@@ -156,6 +157,17 @@ def test_a_mails_attachments_follow_its_body():
     )
 
 
+def scan_in_a_form():
+    canvas = Canvas(file := io.BytesIO())
+    canvas.beginForm("scan")
+    canvas.drawImage(ImageReader(scan("Scanned")), 0, 0, 10, 10)
+    canvas.endForm()
+    canvas.scale(40, 40)
+    canvas.doForm("scan")
+    canvas.save()
+    return file.getvalue()
+
+
 def test_what_cannot_be_read_says_why(monkeypatch):
     monkeypatch.setattr("prefixflow.pipeline.documents.pdf.DOCUMENT_PAGES", 2)
     monkeypatch.setattr("prefixflow.pipeline.documents.docx.DOCUMENT_BYTES", limits.DOCUMENT_BYTES // 500)
@@ -167,6 +179,7 @@ def test_what_cannot_be_read_says_why(monkeypatch):
         (pdf("Cut")[:300], ".pdf", "unreadable_document", "damaged"),
         (pdf("1", "2", "3"), ".pdf", "unreadable_document", "3 pages, but the limit is 2"),
         (pdf("Typed", scan("Scanned")), ".pdf", "no_text", "page 2 is a scan"),
+        (scan_in_a_form(), ".pdf", "no_text", "page 1 is a scan"),
         (docx("Cut")[:900], ".docx", "unreadable_document", "damaged"),
         (b"\xd0\xcf\x11\xe0", ".docx", "unreadable_document", "locked"),
         (bomb.getvalue(), ".docx", "unreadable_document", "unpacks to 2,000,000 bytes"),

@@ -69,7 +69,7 @@ def test_sources_give_pages_change_no_answer_and_reach_a_spreadsheet(run, make_j
     forced = {"town": "Bath", "signed": "2026-03-03", "=agent": "Nobody"}
     properties = {name: {"type": "string", "pattern": f"^{value}$"} for name, value in forced.items()}
     properties["rent"] = {"type": "integer", "minimum": 1250, "maximum": 1250}
-    properties["kind"] = {"enum": ["lease"]}
+    properties["kind"] = {"enum": ["Nobody"]}
     task = {"prompt": "Extract.", "schema": {"type": "object", "properties": properties, "required": list(properties)}}
     files = {"a.pdf": pdf("In BATH.", "Signed on 3rd\nMarch 2026.", "Rent: $1,250.00"), "b.docx": docx("In Bath.")}
     keys = {"id": "path", "keep": "text", "document": "text", "max_tokens": 200, "system": "{{ schema | length }}"}

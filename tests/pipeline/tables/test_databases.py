@@ -6,6 +6,8 @@ import polars as pl
 import pytest
 
 from prefixflow.pipeline import JobError, plan_job
+from prefixflow.pipeline.commands.init import write_starter
+from prefixflow.pipeline.job.options import Options
 from tests.postgres import PASSWORD, execute
 
 ROWS = [(1, "Parcel 'late'", 1.5, datetime.date(2026, 3, 1)), (2, "Größe", None, datetime.date(2026, 3, 2))]
@@ -68,3 +70,11 @@ def test_sqlite_gives_the_same_and_is_never_written(run, make_job, tmp_path, in_
     ]:
         with pytest.raises(JobError, match=cause):
             plan_job(make_job(input, query=query, **KEYS))
+
+
+def test_init_keeps_the_user_and_leaves_the_password_to_the_environment(postgres, tmp_path, monkeypatch, tiny_model):
+    execute(postgres, CREATE, INSERT)
+    write_starter(postgres, tmp_path / "job.yaml", Options(query="SELECT * FROM tickets", model=str(tiny_model)))
+    assert PASSWORD not in (tmp_path / "job.yaml").read_text()
+    monkeypatch.setenv("PGPASSWORD", PASSWORD)
+    assert plan_job(tmp_path / "job.yaml").rows == 3

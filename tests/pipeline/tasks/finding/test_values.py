@@ -63,3 +63,17 @@ def test_planted_dates_and_sums_are_found_and_their_neighbors_are_not():
         assert finder.find(amount)
         assert not finder.find(str(day + datetime.timedelta(own.choice([-365, -31, -1, 1, 30]))))
         assert not any(map(finder.find, [amount + 1, amount * 10, str(amount)[1:] + "1"]))
+
+
+@pytest.mark.parametrize(
+    ("text", "found", "missing"),
+    [
+        ("Widget 2 150.00 300.00", [2, 150, 300], [2150]),
+        ("120 340 560", [340], [12]),
+        ("$5 million, $1,500 and 0.125", [5_000_000, 1500, 0.125], ["$5", "5", 1.5, "$1.50", 125]),
+        ("01/01/2026-12/31/2026, 1 March 2026-28 February 2027", ["2026-12-31", "2027-02-28"], [28]),
+        ("03-Mar-26, 30-60 days, a 500 m cable for $2m", ["2026-03-03", 60, 500, 2_000_000], [-60, 2]),
+    ],
+)
+def test_cells_ranges_and_scales(text, found, missing):
+    assert [value for value in found + missing if Finder(text).find(value)] == found
