@@ -1,6 +1,7 @@
 """What a run prints when it ends: its first results, what was saved, and where the results are."""
 
 import json
+import math
 from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
@@ -12,6 +13,7 @@ from rich.table import Column
 from prefixflow.cli.prices import print_server
 from prefixflow.cli.terminal import print_errors, print_figures, print_table, print_text, share, shorten
 from prefixflow.pipeline import RunResult
+from prefixflow.pipeline.report.escalation import HEADER, escalation_rows
 from prefixflow.pipeline.tables.arrow import python_rows
 from prefixflow.pipeline.urls import Url
 
@@ -28,6 +30,11 @@ def print_outcome(result: RunResult) -> None:
     print_errors(result.summary["errors"])
     for task, metrics in result.summary["metrics"].items():
         _print_quality(task, metrics)
+    for task, own in result.summary.get("calibration", {}).items():
+        print_text(f"Calibration of {task}: {own['form']}, from {own['rows']:,} rows; saved in calibration.json.\n")
+    for task in result.summary.get("escalation", ()):
+        columns = [Column(name, justify="right" if name else "left") for name in HEADER]
+        print_table(f"Escalation of {task}", escalation_rows(result.summary, task), columns)
     for task, counts in result.summary.get("sources", {}).items():
         found = "Sources of {}: {unfound:,} of {values:,} values are not in their document, in {unfound_rows:,} rows.\n"
         print_text(found.format(task, **counts))
@@ -71,11 +78,21 @@ def _print_quality(task: str, metrics: Mapping[str, Any]) -> None:
         for kind, own in metrics.items():
             _print_quality(f"{task} ({kind})", own)
         return
-    figures = [(name, f"{value:.1%}", "") for name, value in metrics.items() if isinstance(value, float)]
+    interval = metrics.get("accuracy_interval")
+    remarks = {"accuracy": "95% interval: {:.1%} to {:.1%}".format(*interval)} if interval else {}
+    figures = [(name, f"{v:.1%}", remarks.get(name, "")) for name, v in metrics.items() if isinstance(v, float)]
+    figures += [(name, f"{value:.1%}", "a baseline") for name, value in metrics.get("baselines", {}).items()]
     figures += [(f"  {field}", f"{value:.1%}", "") for field, value in metrics.get("fields", {}).items()]
     if "example_rows" in metrics:
         figures.append(("not scored", f"{metrics['example_rows']:,}", "rows that are among the examples"))
+    if "calibration_rows" in metrics:
+        figures.append(("not scored", f"{metrics['calibration_rows']:,}", "rows that served for calibration"))
     print_figures(f"Quality of {task}, on {metrics['rows']:,} {'row' if metrics['rows'] == 1 else 'rows'}", figures)
+    if thresholds := metrics.get("thresholds"):
+        points = [(f"{math.floor(1000 * t['confidence']) / 1000}", t["coverage"], t["accuracy"]) for t in thresholds]
+        lines = dict.fromkeys((least, f"{covered:.1%}", f"{right:.1%}") for least, covered, right in points)
+        names = "confidence from", "rows covered", "right among them"
+        print_table("Thresholds", lines, [Column(name, justify="right") for name in names])
     if confusions := metrics.get("confusions", [])[:CONFUSIONS]:
         rows = [(shorten(c["expected"]), shorten(c["answer"] or "(failed)"), f"{c['rows']:,}") for c in confusions]
         print_table(

@@ -28,6 +28,7 @@ _NEUTRAL_OPTIONS = {
 """They change an answer by rounding at most, as the libraries' versions do. Every other option and job key counts."""
 _RESOLVED = {"input", "model", "revision", "adapter", "model_options", "dtype", "server"}
 """These count by what they lead to, not by how they are spelled."""
+_OF_A_TASK = {"server": True, "escalate": {"server"}}
 
 _ENGINE_REVISION = 1
 _GRAMMAR_REVISION = 2
@@ -49,7 +50,7 @@ def ending_parts(model: Model) -> Parts:
 
 def job_keys(job: Job) -> dict[str, Any]:
     """Without their defaults, so that a key added by a later release changes no fingerprint."""
-    left_out: dict[str, Any] = dict.fromkeys(_RESOLVED, True) | {"tasks": {"__all__": {"server"}}}
+    left_out: dict[str, Any] = dict.fromkeys(_RESOLVED, True) | {"tasks": {"__all__": _OF_A_TASK}}
     return job.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
 
 

@@ -160,6 +160,11 @@ class Answer(Origin):
         return self.error_code == "invalid_answer" and self.stage == "answer" and self.text is not None
 
     @property
+    def confidence(self) -> float | None:
+        """Its label's share among the labels. A server gives only the label's probability."""
+        return self.scores[0][1] if self.scores else self.probability
+
+    @property
     def fails_its_row(self) -> bool:
         return bool(self.error_code) and self.stage != "rejected"
 

@@ -11,14 +11,14 @@ __all__ = ["LabelScores", "LabelSearch", "LabelTrie"]
 
 
 class LabelSearch:
-    """The exact winner."""
+    """The exact winner, and the labels within `margin` of its log-probability."""
 
     _scores_all = False
 
-    def __init__(self, trie: LabelTrie) -> None:
+    def __init__(self, trie: LabelTrie, margin: float = 0) -> None:
         self.max_tokens, self.room = trie.longest + 1, trie.size
         self._trie = trie
-        self._feed = Feed((), (Read(search=Search(trie, self._scores_all)),))
+        self._feed = Feed((), (Read(search=Search(trie, self._scores_all, margin)),))
 
     def decode(self, prompt: Tokens) -> Decoding:
         (reading,) = yield self._feed

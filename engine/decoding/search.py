@@ -75,7 +75,7 @@ class Searches:
         """By seat: the steps and the tokens that its search has taken."""
         self._open = NO_MOVES.paths
         """By row in order of starting, and the likeliest first."""
-        self._order, self._started = np.zeros(seats), 0
+        self._order, self._margin, self._started = np.zeros(seats), np.zeros(seats), 0
         self._scores_all, self._is_waiting = np.zeros(seats, bool), np.zeros(seats, bool)
         self._forest = _Forest(seats)
 
@@ -87,6 +87,7 @@ class Searches:
         rows = np.array(seats, np.int64)
         self._forest.plant(seats, [search.trie for search in searches])
         self._scores_all[rows] = [search.scores_all for search in searches]
+        self._margin[rows] = [search.margin for search in searches]
         self._order[rows], self._started = self._started + np.arange(len(rows)), self._started + len(rows)
         self.steps[rows] = self.fed[rows] = 0
         return Paths(rows, np.zeros_like(rows), np.zeros(len(rows)), np.full_like(rows, -1))
@@ -94,8 +95,9 @@ class Searches:
     def choose(self, budget: int, room: Indices) -> Moves:
         """The next moves, with at most `budget` tokens in all and `room[seat]` for a row. It changes nothing."""
         seats, nodes = self._open.seats, self._open.nodes
-        rank = np.arange(len(seats)) - group_starts(seats)
-        is_next = self._scores_all[seats] | (rank <= self.steps[seats] // _STEPS_TO_WIDEN)
+        best, logprobs = group_starts(seats), self._open.logprobs
+        is_next = self._scores_all[seats] | (np.arange(len(seats)) - best <= self.steps[seats] // _STEPS_TO_WIDEN)
+        is_next |= logprobs > logprobs[best] - self._margin[seats]
         places = np.flatnonzero(is_next & (nodes >= 0) & ~self._is_waiting[seats])[: budget + 1]
         paths = self._open.at(places)
         scores_all, first = self._scores_all[paths.seats], group_starts(paths.seats)
@@ -153,14 +155,19 @@ class Searches:
         self._forest.clear([seat])
 
     def _pruned(self, paths: Paths) -> Paths:
-        """In order, and without what cannot beat a label of its row."""
+        """In order, and without what cannot beat a label of its row, or come within its margin."""
         # Complex numbers sort by one part and then the other, and a stable sort is quick over what is in order.
         keys = np.empty(len(paths.seats), np.complex128)
         keys.real, keys.imag = self._order[paths.seats], -paths.logprobs
         order = keys.argsort(kind="stable")
         seats, is_label = paths.seats[order], paths.nodes[order] < 0
         labels_before = is_label.cumsum() - is_label
-        return paths.at(order[self._scores_all[seats] | (labels_before == labels_before[group_starts(seats)])])
+        is_kept = self._scores_all[seats] | (labels_before == labels_before[group_starts(seats)])
+        if self._margin[seats].any():
+            logprobs, best = paths.logprobs[order], np.full(len(self._margin), -np.inf)
+            np.maximum.at(best, seats[is_label], logprobs[is_label])
+            is_kept |= logprobs > best[seats] - self._margin[seats]
+        return paths.at(order[is_kept])
 
 
 def _extended(ways: Ways, logprobs: Floats, origins: Indices) -> Paths:

@@ -53,3 +53,5 @@ class Search(NamedTuple):
     trie: LabelTrie
     scores_all: bool
     """Whether every label is scored, or only as many as it takes to know the best."""
+    margin: float = 0
+    """Labels whose log-probability is within so much of the best are scored too."""

@@ -48,8 +48,8 @@ class PlainRunner:
 
     def check(self) -> None:
         """Raises `EngineError` unless the model continues a text. One whose cache is at fault goes without it."""
-        name, first = type(self._model).__name__, self._model.config.get_text_config().vocab_size // 4
-        tokens = list(range(first, first + _PROMPT + _ANSWER))
+        name, vocabulary = type(self._model).__name__, self._model.config.get_text_config().vocab_size
+        tokens = [(vocabulary // 4 + step) % vocabulary for step in range(_PROMPT + _ANSWER)]
         with suppress(Exception):  # Whatever failed is tried again below.
             if self._continues(tokens):
                 return

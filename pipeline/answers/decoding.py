@@ -39,6 +39,8 @@ class Decoding(SamplingSettings):
     label_tokens: tuple[tuple[int, ...], ...] | None = None
     """Each label as it follows this request's prompt. Planning fills them in."""
     scores: bool = False
+    confidence: bool = False
+    """Score only the labels that matter to the best one's share."""
     json_schema: dict[str, Any] | None = None
     is_label_list: bool = False
     """The schema is that of `of_label_list`."""

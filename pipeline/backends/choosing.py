@@ -46,7 +46,7 @@ def choose_backends(
         except JobError as error:
             raise JobError(f"the lines name the model {job.model}; to run another, pass --model. {error}") from None
 
-    places = {task: _place(job, options, task) for task in tasks.columns}
+    places = {task: _place(job, options, task) for task in tasks.names}
     has_own = bool(job.tasks) and all(task.server or task.model for task in job.tasks.values())
     if options.server and options.server.url != (LOCAL,) and has_own:
         raise JobError("--server replaces the job's server, but every task has a model or a server of its own")
@@ -60,7 +60,7 @@ def choose_backends(
 
 def _place(job: Job, options: Options, name: str) -> tuple[str | None, Server | None]:
     """The task's own model, if it has one, and its server."""
-    task, server = job.tasks.get(name), options.server or job.server
+    task, server = job.task(name) if job.tasks else None, options.server or job.server
     if job.server and options.server and bool(job.server.provider) == bool(options.server.provider) is False:
         own = {"url": options.server.url, "api_key_env": options.server.api_key_env}  # A key is for one address.
         server = options.server if options.server.url == (LOCAL,) else job.server.model_copy(update=own)

@@ -109,7 +109,7 @@ def plan_job(
     has_model = not prices or checked.has_own_model or "/" in (job.model or "")
     stand_in = Model(name="", version="", chat=next(iter(chats.values()), ProviderChat(RoughTokenizer(), checked.date)))
     backends = checked.backends() if has_model else {}
-    models = models_of(backends) or dict.fromkeys(checked.tasks.columns, stand_in)
+    models = models_of(backends) or dict.fromkeys(checked.tasks.names, stand_in)
     builder = checked.builders(models)[0]
     prompts = None if show is None else _prompts_of(builder, show)
     uses_cache = given.cache == "all" and has_model
@@ -150,7 +150,7 @@ def plan_job(
         server=expected,
         tokenizer=builder.model.counted_by if has_model else "tiktoken" if chats else "estimate",
         layout=job.chosen_layout if job.tasks else None,
-        tasks=[_task(name, counts) for name in checked.tasks.columns],
+        tasks=[_task(name, counts) for name in checked.tasks.names],
         tree=plan.tree if len(left.length) and (footprint is None or footprint.shares) else [],
         footprint=asdict(footprint) if footprint else None,
         kv_bytes=kv_bytes(traffic, footprint) if footprint else None,

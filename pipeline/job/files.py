@@ -27,7 +27,7 @@ class JobFiles:
     """Reads them relative to the job, and remembers their contents for the fingerprint. `key` is what names one."""
 
     def __init__(self, folder: Path, day: datetime.date) -> None:
-        self._folder, self._day = folder, day
+        self._folder, self.day = folder, day
         self.digests: dict[Path | Url, str] = {}
 
     def text(self, name: str, key: str) -> str:
@@ -56,7 +56,7 @@ class JobFiles:
 
     def data(self, name: str, key: str) -> Any:
         """A JSON or YAML file, as if its contents stood in the job."""
-        text, name = self.text(name, key), str(locate(name, self._day))
+        text, name = self.text(name, key), str(locate(name, self.day))
         if not name.lower().endswith(".json"):
             return parse_yaml(text, f"{key}: {name}", ("tasks", "", key.rpartition(".")[2]))
         try:
@@ -75,6 +75,14 @@ class JobFiles:
             raise JobError(f"{key}: {name} needs the columns {', '.join(needed)}; it has: {', '.join(table.names)}")
         return self._rows(table, name, key, [*needed, *optional])
 
+    def table(self, given: Any, key: str, columns: Sequence[str]) -> tuple[Table, str]:
+        """A file or a table in memory that has these columns, and what messages call it."""
+        table, name = self._table(given, key) if isinstance(given, str) else (Table(given, self._folder), "the table")
+        if missing := [column for column in columns if column not in table]:
+            raise JobError(f"{key}: {name} lacks the column '{missing[0]}'; it has: {', '.join(table.names)}")
+        self.digests |= dict.fromkeys(table.paths or [Path(f"<{key}>")], table.digest(columns))
+        return table, name
+
     def whole_table(self, name: str, key: str, limit: int) -> list[dict[str, Any]]:
         """The first rows, with every column, for a template."""
         table, name = self._table(name, key)
@@ -83,7 +91,7 @@ class JobFiles:
 
     def _table(self, name: str, key: str) -> tuple[Table, str]:
         try:
-            return Table(name, self._folder, self._day), str(locate(name, self._day))
+            return Table(name, self._folder, self.day), str(locate(name, self.day))
         except JobError as error:
             message = f"{str(error).rstrip('.')}. {_INPUT_ONLY}" if "(or --" in str(error) else error
             raise type(error)(f"{key}: {message}") from None
@@ -102,7 +110,7 @@ class JobFiles:
         return rows
 
     def _locate(self, name: str) -> Path | Url:
-        located = locate(name, self._day)
+        located = locate(name, self.day)
         return located if isinstance(located, Url) else self._folder / located
 
     def _read(self, path: Path | Url, key: str) -> str:

@@ -31,7 +31,7 @@ class FittingSettings(Settings):
     """The longest note."""
     retrieve_order: Literal["ends", "document"] = "ends"
     embedder: str | None = None
-    """A sentence-transformers model that ranks chunks in place of BM25."""
+    """A sentence-transformers model that ranks chunks in place of BM25, and finds `nearest_examples`."""
     truncate_keep: Literal["both", "head", "tail"] = "both"
 
     @property

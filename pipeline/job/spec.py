@@ -24,7 +24,7 @@ from prefixflow.pipeline.job.caching import CachingSettings
 from prefixflow.pipeline.job.fitting import FittingSettings
 from prefixflow.pipeline.job.sampling import SamplingSettings, as_list
 from prefixflow.pipeline.job.server import Server
-from prefixflow.pipeline.job.task import FILE_KEYS, Task, stored_name
+from prefixflow.pipeline.job.task import ESCALATED, FILE_KEYS, Task, stored_name
 from prefixflow.pipeline.job.thinking import TEMPLATE_SWITCHES, ThinkingSettings
 from prefixflow.pipeline.job.yaml_file import read_yaml
 from prefixflow.pipeline.tables.names import template_name, template_names
@@ -136,8 +136,15 @@ class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, 
         """What the job's paths are relative to."""
         return self._file.parent if self._file else Path.cwd()
 
+    def task(self, name: str) -> Task:
+        """Also under the name of its escalation."""
+        task = self.tasks[name.removesuffix(ESCALATED)]
+        if name.endswith(ESCALATED) and task.escalate:
+            return task.model_copy(update={"model": task.escalate.model, "server": task.escalate.server})
+        return task
+
     def thinks(self, task: str) -> bool:
-        own = self.tasks[task].thinking if self.tasks else None
+        own = self.task(task).thinking if self.tasks else None
         return bool(self.thinking if own is None else own)
 
     @property
@@ -152,10 +159,11 @@ class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, 
     @property
     def plans_with_models(self) -> bool:
         """Whether planning runs an embedder or a verifier."""
-        return bool(self.semantic_cache) or any(self.fitting(task).embedder for task in self.tasks)
+        embeds = (self.fitting(name).embedder or task.nearest_examples for name, task in self.tasks.items())
+        return bool(self.semantic_cache) or any(embeds)
 
     def fitting(self, task: str) -> FittingSettings:
-        return FittingSettings(**self.fitting_given() | self.tasks[task].fitting_given())
+        return FittingSettings(**self.fitting_given() | self.task(task).fitting_given())
 
     @field_validator("chat_template_options")
     @classmethod
@@ -195,12 +203,16 @@ class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, 
                 raise ValueError("'chunk_overlap' may be at most half of 'chunk_tokens'")
         choices = {name: self.fitting(name).long_documents for name in self.tasks}
         idle = [f"tasks.{name}.{key}" for name, task in self.tasks.items() for key in task.idle_keys([choices[name]])]
+        embeds = any(task.nearest_examples for task in self.tasks.values())
         for key in self.idle_keys(choices.values()) + idle:
-            logger.warning("'%s' does nothing under this choice of 'long_documents'.", key)
+            if not (embeds and key.endswith("embedder")):
+                logger.warning("'%s' does nothing under this choice of 'long_documents'.", key)
         return self
 
     @model_validator(mode="after")
     def _prompt_keys_need_tasks(self) -> Self:
+        for name in (name for name in self.tasks if name.endswith(ESCALATED)):
+            raise ValueError(f"the name of task '{name}' is kept for 'escalate'")
         for key in ("system", "context", "document", "messages", "layout", "cache_ignore", "semantic_cache"):
             if not self.tasks and getattr(self, key):
                 raise ValueError(f"'{key}' needs 'tasks': without them the input is a table of finished prompts")

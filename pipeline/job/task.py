@@ -1,15 +1,18 @@
 """One task of a job: the keys under its name in `tasks`."""
 
+import re
 from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import numpy as np
+import pyarrow as pa
 from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
     PositiveInt,
+    SerializeAsAny,
     SerializerFunctionWrapHandler,
     TypeAdapter,
     ValidatorFunctionWrapHandler,
@@ -27,8 +30,11 @@ from prefixflow.pipeline.tables.table import to_arrow
 from prefixflow.pipeline.urls import Url
 from prefixflow.pipeline.validation import PathText, Settings, path_as_text
 
-FILE_KEYS = ("examples", "labels", "json_schema", "for_each")
+FILE_KEYS = ("examples", "labels", "json_schema", "for_each", "calibration")
 """The keys that may name a file."""
+BALANCED = "balanced"
+ESCALATED = " (escalated)"
+"""It ends the name under which a task runs on its second model."""
 
 
 def _label_list(value: Any) -> Any:
@@ -66,10 +72,18 @@ def _items(value: Any) -> Any:
     return to_arrow(value).to_pylist()
 
 
+def _known_rows(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    if value is None or isinstance(value, str | Path | int | float):
+        return validate(path_as_text(value))
+    return to_arrow(pa.Table.from_pylist(value) if isinstance(value, list) else value)
+
+
 def stored_name(value: Any, serialize: SerializerFunctionWrapHandler) -> Any:
     """A run's summary and fingerprint hold the job, but not the credentials in its URLs."""
     if isinstance(value, str):
         return str(Url.parse(value) or value)
+    if isinstance(value, pa.Table):  # Its rows count as a file's do.
+        return "a table in memory"
     return serialize(value.stored() if isinstance(value, ClassSchema) else value)
 
 
@@ -82,6 +96,14 @@ class Example(Settings):
 _EXAMPLES = TypeAdapter(list[Example])
 
 
+class Escalation(Settings):
+    below: Annotated[float, Field(gt=0, le=1)]
+    """The confidence under which a row goes to the second model."""
+    model: PathText
+    server: Server | None = None
+    """Without one, the second model runs here."""
+
+
 class Task(SamplingSettings, ThinkingSettings, FittingSettings):
     prompt: str
     """A Jinja template over the row's columns."""
@@ -92,10 +114,16 @@ class Task(SamplingSettings, ThinkingSettings, FittingSettings):
     """Worked examples, the same for every row: a list, or a table with the columns `user` and `assistant`."""
     examples_per_label: PositiveInt | None = None
     """Show only this many examples of each label."""
+    nearest_examples: PositiveInt | None = None
+    """Show each row so many of the examples: those near it, picked so that rows still share them."""
     labels: Annotated[Any, BeforeValidator(_label_list)] = None
     """Makes it a classification: a list, `label: description` pairs, or a file."""
     scores: bool = False
     """Score every label, not only find the best."""
+    calibration: Annotated[SerializeAsAny[str | None], WrapValidator(_known_rows)] = None
+    """Corrects the model's lean: a table of rows with known labels, `balanced`, or a run's calibration.json."""
+    escalate: Escalation | None = None
+    """Asks another model where the confidence is low."""
     multiple: bool = False
     """Answer with a list of labels."""
     json_schema: Annotated[dict[str, Any] | str | None, WrapValidator(_schema_of)] = Field(None, alias="schema")
@@ -111,6 +139,14 @@ class Task(SamplingSettings, ThinkingSettings, FittingSettings):
 
     _store_files = field_serializer(*FILE_KEYS, mode="wrap", when_used="json")(stored_name)
 
+    @property
+    def has_known_rows(self) -> bool:
+        """Whether `calibration` is a table."""
+        if not isinstance(self.calibration, str):
+            return self.calibration is not None
+        name = str(Url.parse(self.calibration) or self.calibration)
+        return name != BALANCED and not re.search(r"calibration[^/]*\.json$", name)
+
     @model_validator(mode="before")
     @classmethod
     def _prompt_alone(cls, data: Any) -> Any:
@@ -125,6 +161,11 @@ class Task(SamplingSettings, ThinkingSettings, FittingSettings):
         faults = {
             "give 'labels' or 'schema', not both": self.labels is not None and self.json_schema is not None,
             "'sources' finds extracted values, and a label is none": self.sources and self.labels is not None,
+            "'calibration' and 'escalate' need 'labels', without 'multiple' or 'for_each'": (
+                (self.calibration is not None or self.escalate) and (not is_choice or self.for_each is not None)
+            ),
+            "'calibration' needs 'expected', the column of the known labels": self.has_known_rows and not self.expected,
+            "'nearest_examples' needs 'examples' to pick from": self.nearest_examples and not self.examples,
             "'multiple' needs 'labels'": self.multiple and not may_have_labels,
             "'scores' needs 'labels', without 'multiple'": self.scores and not may_choose,
             "'examples_per_label' needs 'labels', without 'multiple'": self.examples_per_label and not may_choose,

@@ -49,6 +49,12 @@ class Model:
     folders: tuple[ModelFolder, ...] = ()
     """Those of the model and its adapter that are on this machine, and so can be overwritten."""
 
+    @property
+    def lasting_name(self) -> str:
+        """The same wherever its folder or its server is, and whatever the hub's latest commit."""
+        name = self.version if any(folder.version == self.version for folder in self.folders) else self.name
+        return f"{name} with {self.adapter_version}" if self.adapter else name
+
     def known_as(self, versions: Mapping[str, str]) -> Self:
         """With other names for the versions of its folders."""
         adapter = self.adapter_version and versions.get(self.adapter_version, self.adapter_version)

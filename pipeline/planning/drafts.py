@@ -46,10 +46,10 @@ class Drafter:
         may_wait = self.tasks.needed or len(set(self.windows.values())) > 1
         estimator = FollowUpEstimator(self.tasks, self.windows, self.window) if may_wait and not history else None
         order = count()
-        for row, rounds in _with_history(rows, history):
+        for row, rounds in _with_history(self.tasks.prepared(rows), history):
             moves: Iterable[Move] = self.state(row, rounds).moves()
             moves, hold = estimator.of(list(moves)) if estimator else (moves, 0)
-            hold = hold if self.holds_kv else 0
+            hold = hold if self.holds_kv and not row.calibrates else 0
             waiting = (move.prompts[0] for move in moves) if hold else ()
             followed_by = [each.likely.text for each in waiting if isinstance(each, Waiting) and each.likely]
             for move in moves:

@@ -14,7 +14,7 @@ from prefixflow.pipeline.tasks.task import with_stand_ins
 class FollowUpEstimator:
     def __init__(self, tasks: TaskGraph, windows: Mapping[str, Window], own: Window) -> None:
         self._needed, self._windows, self._own = tasks.needed, windows, own
-        may_wait = [task for task in tasks if task.references or windows[task.name] is not own]
+        may_wait = [task for task in tasks if task.references or task.escalates or windows[task.name] is not own]
         self._openings = {task: task.opening(windows[task.name].chat) for task in may_wait}
 
     def of(self, moves: list[Move]) -> tuple[list[Move], int]:

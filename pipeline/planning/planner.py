@@ -87,7 +87,7 @@ def plan_round(
     history: Sequence[Iterable[Answer]] = (),
 ) -> RoundPlan:
     planner, top = _Planner(TreeSorter(scratch), sinks, sources), TreeTop()
-    drafts = builder.drafter.drafts(planner.counted(builder.input.rows()), history)
+    drafts = builder.drafter.drafts(planner.counted(builder.input.with_known()), history)
     for batch in builder.encoder.batches(map(planner.note, drafts)):
         planner.add(batch)
     is_settled = np.array(planner.is_settled, np.bool_)
@@ -118,7 +118,7 @@ class _Planner:
 
     def counted(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in counting(rows, "Planning", "rows"):
-            self.counts.rows += 1
+            self.counts.rows += not row.calibrates
             yield row
 
     def note(self, draft: Draft) -> Draft:

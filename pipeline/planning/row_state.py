@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from prefixflow.pipeline.errors import NullError, RowError
+from prefixflow.pipeline.job.task import ESCALATED
 from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.fitting.window import Window
@@ -59,7 +60,7 @@ class RowState:
 
     def moves(self, is_under_way: Callable[[RowTask], bool] = lambda _: False) -> Iterator[Move]:
         """For each task that has not ended. One that is under way is not asked again."""
-        for task in self._tasks:
+        for task in self._tasks.of_row(self._row):
             rounds = self._rounds.get((task.name, task.item), [])
             if rounds and self._has_ended(task, rounds[-1]):
                 continue
@@ -78,14 +79,18 @@ class RowState:
             answers = self._tasks.validated(answers)
         if failed := next((answer for answer in answers if answer.error_code), None):
             self._failures.setdefault(task.name, failed)
+        elif is_final and (calibrator := self._tasks.calibrators.get(task.name)) and not calibrator.calibration:
+            self._unfinished.add(task.name)
         elif is_final:
-            self._answers[task.name][task.item] = answers[0] if is_supported else None
+            self._answers[task.name][task.item] = self._tasks.corrected(answers[0], self._row) if is_supported else None
         return bool(failed) or is_final
 
     def _move(self, task: RowTask, rounds: list[list[Answer]], is_under_way: bool) -> Move | None:
         """None if the task is left out, or ends on no answer."""
         row, window = self._row, self._windows[task.name]
         try:
+            if task.escalates and not self._is_unsure(*task.escalates):
+                return None
             row.check()
             row = self._with(task.tested)
             if not task.applies(row, window.chat.date):
@@ -108,10 +113,16 @@ class RowState:
                 return None
             return Move(task, row, [error])
 
+    def _is_unsure(self, task: str, below: float) -> bool:
+        if task in self._unfinished:
+            raise _NotYetError
+        answer = self._answers[task].get(None)
+        return answer is not None and (answer.confidence or 0) < below
+
     def _with(self, references: References) -> Row:
         if not references:
             return self._row
-        if any(reference.task in self._unfinished for reference in references.values()):
+        if any({each.task, each.task + ESCALATED} & self._unfinished for each in references.values()):
             raise _NotYetError
         if (variables := tuple(references)) not in self._with_answers:
             cells = {variable: self._result(each.task)[each.column] for variable, each in references.items()}
@@ -119,11 +130,11 @@ class RowState:
         return self._with_answers[variables]
 
     def _result(self, task: str) -> dict[str, Any]:
-        if failed := self._failures.get(task):
+        if failed := self._failures.get(task) or self._failures.get(task + ESCALATED):
             raise RowError(
                 failed.error_code or "", f"it needs the answer of task '{task}', which failed: {failed.error}"
             )
         if task not in self._results:
-            columns = self._tasks.columns[task]
-            self._results[task] = dict(zip(columns.fields, columns.cells(self._answers[task], self._row), strict=True))
+            columns, answers = self._tasks.columns[task], self._answers[task] | self._answers[task + ESCALATED]
+            self._results[task] = dict(zip(columns.fields, columns.cells(answers, self._row), strict=True))
         return self._results[task]

@@ -119,8 +119,10 @@ class FinishedRun:
     def dearest_rows(self) -> list[dict[str, Any]]:
         """By their fair share of the prompt tokens, plus their decode tokens."""
         tokens = (pl.col("amortized_tokens") + pl.col("decode_tokens")).sum()
-        rows = self._ledger.group_by("row").agg(
-            pl.sum("prompt_tokens"), pl.any("is_sensitive"), tokens=tokens, text=pl.last("text").str.head(160)
+        rows = (
+            self._ledger.filter(pl.col("stage") != "calibration")
+            .group_by("row")
+            .agg(pl.sum("prompt_tokens"), pl.any("is_sensitive"), tokens=tokens, text=pl.last("text").str.head(160))
         )
         dearest = rows.sort("tokens", "row", descending=[True, False]).head(_DEAREST).collect().to_dicts()
         job = self.summary["job"]

@@ -13,7 +13,7 @@ from prefixflow.pipeline.figures import share
 from prefixflow.pipeline.job.options import Pricing
 from prefixflow.pipeline.prices.bills import money
 from prefixflow.pipeline.prices.expectation import figures
-from prefixflow.pipeline.report import charts
+from prefixflow.pipeline.report import charts, escalation
 from prefixflow.pipeline.report.finished import FinishedRun
 from prefixflow.pipeline.store.durable import TABLE_METADATA, durable
 from prefixflow.pipeline.store.folder import RunFolder
@@ -48,6 +48,7 @@ def write_report(
         trends=_trends(runs) if len(runs) > 1 else [],
         charts=charts,
         server_figures=figures,
+        escalation=escalation,
     )
     try:
         out.path.mkdir(parents=True, exist_ok=True)

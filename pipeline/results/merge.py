@@ -1,11 +1,11 @@
 """Writes `results.parquet` and `ledger.parquet` from the stored rounds, a batch of rows at a time."""
 
-import datetime
 import heapq
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import groupby, islice, repeat
 from operator import attrgetter
 from typing import Any, BinaryIO
@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import RowError
+from prefixflow.pipeline.job.task import ESCALATED
 from prefixflow.pipeline.models.model import Model
 from prefixflow.pipeline.planning.failures import Failures
 from prefixflow.pipeline.progress import counting
@@ -29,7 +30,7 @@ from prefixflow.pipeline.results.columns import (
     TOKEN_COLUMNS,
     results_schema,
 )
-from prefixflow.pipeline.results.metrics import Quality
+from prefixflow.pipeline.results.metrics import Outcome, Quality
 from prefixflow.pipeline.store.durable import TABLE_METADATA, durable
 from prefixflow.pipeline.store.folder import RunFolder
 from prefixflow.pipeline.store.rounds import Round
@@ -48,6 +49,8 @@ _ROW_GROUP_BYTES = 32 << 20
 _LEDGER_FIELDS = [name for name in LEDGER_SCHEMA.names if name not in ("run_id", "status", "model", *SUMMED_COLUMNS)]
 _tokens = attrgetter(*TOKEN_COLUMNS)
 
+Finals = dict[str, dict[int | None, Answer | None]]
+
 
 class Merge:
     """It counts the totals as it writes."""
@@ -58,11 +61,11 @@ class Merge:
         models: Mapping[str, Model],
         input: Input,
         privacy: Privacy,
-        date: datetime.date,
         run_id: str,
         attempt: str,
     ) -> None:
-        self._tasks, self._input, self._privacy, self._date = tasks, input, privacy, date
+        self._tasks, self._input, self._privacy = tasks, input, privacy
+        self._judged = [task for task in tasks if task.expected]
         self._models, self._run_id, self._attempt = models, run_id, attempt
         self.rows = self.resumed_rows = self.sensitive_rows = self.cut_answers = 0
         self.uncounted = 0
@@ -76,12 +79,18 @@ class Merge:
         self.tokens["usd"] = 0 if any(model.is_priced for model in models.values()) else None
         """The sums of what is known."""
         self.failures = Failures()
+        escalating = [name for task in tasks if task.escalates for name in (task.escalates[0], task.name)]
+        self.spent: dict[str, Any] = {name: Counter(rows=0, computed_tokens=0, usd=0) for name in escalating}
         self.sources = {task: Counter(values=0, unfound=0, unfound_rows=0) for task in tasks.sourced}
         self.quality = {task.name: Quality(input.table.class_names(task.expected)) for task in tasks if task.expected}
 
     def write(self, folder: RunFolder, rounds: Sequence[Round], model: str | None) -> None:
         """`model` is the name that a batch file's replies give."""
         schema = results_schema(self._input, self._tasks)
+        reads_rows = self._judged or self._tasks.sourced or self._tasks.calibrators
+        columns = list({*self._input.prompt_columns, *(task.expected or "" for task in self._judged)}) * bool(
+            reads_rows
+        )
         by_row = iter(counting(_answers_by_row(rounds), "Writing results", "rows", rounds[0].plan.rows))
         with (
             durable(folder.results) as results_file,
@@ -96,16 +105,17 @@ class Merge:
                 if self._privacy.has_sensitive:
                     self._mark_sensitive(batch, rows)
                 rows = list(map(self._tasks.validated, rows))
-                self._judge(batch, rows)
                 add_lines(batch, rows)
                 kept = as_kept(batch, self._input.kept, schema)
                 counts = [list(map(self._counts, answers)) for answers in rows]
-                inputs = read_rows([batch], self._input.prompt_columns) if self._tasks.sourced else repeat(None)
+                inputs = self._tasks.prepared(read_rows([batch], columns)) if columns else repeat(None)
                 made = list(map(self._result, rows, counts, inputs))
                 add_results({name: [row.get(name) for row in made] for name in schema.names} | kept)
                 add_ledger(
                     self._ledger_columns([answer for answers in rows for answer in answers]) | self._summed(counts)
                 )
+            if known := [replace(answer, stage="calibration") for answers in by_row for answer in answers]:
+                add_ledger(self._ledger_columns(known) | self._summed([list(map(self._counts, known))]))
         for task, quality in self.quality.items():
             if quality.unreachable_rows:
                 message = "task '%s': %d rows expect an answer that it cannot give, such as %s. They count as wrong."
@@ -132,22 +142,32 @@ class Merge:
                 for answer in answers:
                     answer.is_sensitive = True
 
-    def _judge(self, batch: pa.RecordBatch, rows: list[list[Answer]]) -> None:
-        if not (judged := [(task, task.expected) for task in self._tasks if task.expected]):
-            return
-        # A request table's row has its own labels or schema.
-        columns = list({name for task, column in judged for name in (column, *task.columns)})
-        for row, answers in zip(read_rows([batch], columns), rows, strict=True):
-            members = self._tasks.by_member(answers)
-            for task, column in judged:
-                # A row whose own labels, schema or expected value cannot be read has nothing to be judged by.
-                with suppress(RowError):
-                    if own := members.get((task.name, task.item)):
-                        answer, expected = _final(own), expected_of(row[column], task.item)
-                        text, is_example = answer.text if answer else None, task.is_example(row, self._date)
-                        decoding = task.decoding(row)
-                        name = self._withholding(decoding) if own[0].is_sensitive else str
-                        self.quality[task.name].add(decoding, text, expected, is_example, name)
+    def _finals(self, answers: list[Answer], row: Row | None) -> Finals:
+        """Each task's answers by item, after any calibration."""
+        finals: Finals = {}
+        for (task, item), own in self._tasks.by_member(answers).items():
+            final = _final(own)
+            finals.setdefault(task, {})[item] = self._tasks.corrected(final, row) if final and row else final
+        return finals
+
+    def _judge(self, row: Row, finals: Finals, is_sensitive: bool) -> None:
+        for task in self._judged:
+            # A row whose own labels, schema or expected value cannot be read has nothing to be judged by.
+            with suppress(RowError):
+                if task.item not in finals.get(task.name, ()):
+                    continue
+                first, second = finals[task.name][task.item], finals.get(task.name + ESCALATED)
+                calibrator, decoding = self._tasks.calibrators.get(task.name), task.decoding(row)
+                is_known = "calibration_rows" if calibrator and calibrator.is_known(row) else None
+                outcome = Outcome(
+                    answer=second[task.item] if second else first,
+                    first=first,
+                    is_escalated=second is not None,
+                    nearest=task.nearest_answer(row),
+                    left_out="example_rows" if task.is_example(row) else is_known,
+                )
+                name = self._withholding(decoding) if is_sensitive else str
+                self.quality[task.name].add(decoding, outcome, expected_of(row[task.expected or ""], task.item), name)
 
     def _withholding(self, decoding: Decoding) -> Callable[[str], str]:
         """A job's labels and fields are its own text. A request table's are the row's."""
@@ -182,12 +202,15 @@ class Merge:
         result: dict[str, Any] = {"run_id": self._run_id, "row": self.rows, "status": "ok"}
         if failures := [answer for answer in answers if answer.fails_its_row]:
             result |= {"status": "error", "error_code": failures[0].error_code, "error": failures[0].error}
-        by_task: dict[str, dict[int | None, Answer | None]] = {}
-        for (task, item), own in self._tasks.by_member(answers).items():
-            by_task.setdefault(task, {})[item] = _final(own)
-        for task in by_task.keys() - {answer.task for answer in failures}:
-            columns = self._tasks.columns[task]
-            result |= zip(columns.fields, columns.cells(by_task[task], row), strict=True)
+        finals = self._finals(answers, row)
+        if row and answers:
+            self._judge(row, finals, answers[0].is_sensitive)
+        for task in self._tasks.columns.keys() & finals.keys() - {a.task.removesuffix(ESCALATED) for a in failures}:
+            columns, final = self._tasks.columns[task], finals.get(task + ESCALATED) or finals[task]
+            result |= zip(columns.fields, columns.cells(final, row), strict=True)
+        for answer in answers if self.spent else ():
+            if (spent := self.spent.get(answer.task)) is not None:
+                spent.update(rows=answer.stage == "answer", computed_tokens=answer.computed_tokens, usd=answer.usd or 0)
         self._count_sources(result)
         if len(counts) == 1:
             result |= zip(SUMMED_COLUMNS, counts[0], strict=True)

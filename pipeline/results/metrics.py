@@ -5,10 +5,12 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.prompts.messages import without_nulls
+from prefixflow.pipeline.records import Answer
+from prefixflow.pipeline.results.trust import Trust, interval
 from prefixflow.pipeline.tasks.expected import read_expected
 from prefixflow.pipeline.templates.template import to_json
 
@@ -22,27 +24,39 @@ _Name = Callable[[str], str]
 """Gives what the summary and the log call a row's label, field or expected value."""
 
 
+class Outcome(NamedTuple):
+    """What a task made of one row."""
+
+    answer: Answer | None
+    first: Answer | None = None
+    is_escalated: bool = False
+    """If so, `first` is the first model's answer."""
+    nearest: str | None = None
+    """The answer of its nearest example."""
+    left_out: str | None = None
+    """If the row served as an example or for calibration: the name under which it is counted, and not scored."""
+
+
 class Quality:
     """One task's metrics."""
 
     def __init__(self, classes: Sequence[str] = ()) -> None:
         """`classes` has the names for which expected integers stand."""
         self._classes = classes
-        self.example_rows = 0
-        """Rows that are not scored, since the prompt's examples show them with their answers."""
+        self._left_out: Counter[str] = Counter()
+        self._trust, self.escalation = Trust(), Counter[str]()
+        """The second counts the scored rows that were escalated, and those that each model got right."""
         self._metrics: dict[str, _LabelLists | _Json | _Text] = {}
         self._rows: Counter[str] = Counter()
         self.unreachable_rows = 0
         """Rows that expect what the task cannot answer. They count as wrong."""
         self.unreachable_example = ""
 
-    def add(
-        self, decoding: Decoding, answer: str | None, cell: Any, is_example: bool = False, name: _Name = str
-    ) -> None:
+    def add(self, decoding: Decoding, outcome: Outcome, cell: Any, name: _Name = str) -> None:
         if (found := read_expected(cell, decoding, self._classes)) is None:
             return
-        if is_example:
-            self.example_rows += 1
+        if outcome.left_out:
+            self._left_out[outcome.left_out] += 1
             return
         kind, expected, is_reachable = found
         if not is_reachable:
@@ -51,14 +65,25 @@ class Quality:
             self.unreachable_example = self.unreachable_example or name(shown)
         if kind not in self._metrics:
             self._metrics[kind] = _KINDS[kind]()
+        answer = outcome.answer.text if outcome.answer else None
         self._metrics[kind].add(answer, expected, name)
         self._rows[kind] += 1
+        if kind == "labels":
+            has_confidence = outcome.answer and (decoding.scores or decoding.confidence)
+            confidence = outcome.answer.confidence if outcome.answer and has_confidence else None
+            self._trust.add(expected, answer, confidence, outcome.nearest)
+            first_is_right = bool(outcome.first and outcome.first.text == expected)
+            self.escalation.update(first=first_is_right)
+            if outcome.is_escalated:
+                self.escalation.update(rows=1, first_there=first_is_right, second=answer == expected)
 
     def result(self) -> dict[str, Any]:
         """By kind, if a request table mixes kinds of answer."""
         results = {k: {"rows": self._rows[k], **metric.result(self._rows[k])} for k, metric in self._metrics.items()}
-        left_out = {"example_rows": self.example_rows} if self.example_rows else {}
-        return results if len(results) > 1 else next(iter(results.values()), {"rows": 0}) | left_out
+        for kind, own in results.items():
+            own |= {"accuracy_interval": interval(own["accuracy"], own["rows"])} if "accuracy" in own else {}
+            own |= self._trust.result() if kind == "labels" else {}
+        return results if len(results) > 1 else next(iter(results.values()), {"rows": 0}) | self._left_out
 
 
 class _LabelLists:

@@ -1,6 +1,6 @@
 """The contents of `summary.json`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from platform import python_version
 from typing import Any
@@ -14,6 +14,7 @@ from prefixflow.pipeline.records import elapsed
 from prefixflow.pipeline.results.merge import Merge
 from prefixflow.pipeline.store.rounds import Round
 from prefixflow.pipeline.tables.table import Table
+from prefixflow.pipeline.tasks.graph import TaskGraph
 
 _PACKAGES = ("prefixflow", "torch", "transformers", "tokenizers")
 
@@ -70,6 +71,29 @@ def on_servers(merge: Merge, rounds: Sequence[Round], usd_at_most: float) -> dic
     }
     found = gaps(expected, real, server, len({each.attempt for each in stats})) if real["requests"] else []
     return server | {"expected": expected, "real": real, "gaps": found}
+
+
+def on_labels(merge: Merge, tasks: TaskGraph, models: Mapping[str, Model], rounds: Sequence[Round]) -> dict[str, Any]:
+    in_turn = list(dict.fromkeys(models[task.name] for task in tasks))
+
+    def part(name: str) -> dict[str, Any]:
+        """Its seconds are those of all its model's rounds."""
+        model = models[name]
+        stats = [each for round_ in rounds[in_turn.index(model) :: len(in_turn)] for each in round_.stats()]
+        spent = dict(merge.spent[name]) | ({} if model.is_priced else {"usd": None})
+        return {"model": model.name, **spent, "seconds": elapsed(stats, "engine_seconds")}
+
+    escalation = {}
+    for task, (name, below) in ((task, task.escalates) for task in tasks if task.escalates):
+        first, second = part(name), part(task.name)
+        if (quality := merge.quality.get(name)) and (rows := quality.result()["rows"]):
+            right, there = quality.escalation, quality.escalation["rows"]
+            first |= {"accuracy": right["first"] / rows, "accuracy_there": there and right["first_there"] / there}
+            second |= {"accuracy": right["second"] / there} if there else {}
+        escalation[name] = {"below": below, "first": first, "second": second}
+    fitted = {name: each.calibration for name, each in tasks.calibrators.items() if each.calibration}
+    calibration = {name: {"form": each.correction.form, "rows": each.rows} for name, each in fitted.items()}
+    return {"calibration": calibration, "escalation": escalation}
 
 
 def settings(job: Job, options: Options, table: Table, model: Model) -> dict[str, Any]:

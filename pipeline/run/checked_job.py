@@ -47,7 +47,10 @@ class CheckedJob:
 
     def backends(self) -> dict[str, Backend]:
         """By task. Raises `JobError`."""
-        return choose_backends(self.job, self.options, self.tasks, self.date, is_own_model=self.has_own_model)
+        backends = choose_backends(self.job, self.options, self.tasks, self.date, is_own_model=self.has_own_model)
+        for name, calibrator in self.tasks.calibrators.items():
+            calibrator.check(backends[name].model.lasting_name)
+        return backends
 
     def builders(self, models: Mapping[str, Model]) -> list[RequestBuilder]:
         """For the models by task. Rounds take them in turn. Raises `JobError`."""

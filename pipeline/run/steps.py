@@ -22,9 +22,10 @@ from prefixflow.pipeline.planning.planner import Source
 from prefixflow.pipeline.records import Answer, Request
 from prefixflow.pipeline.results.merge import Merge
 from prefixflow.pipeline.results.result import RunResult
-from prefixflow.pipeline.results.summary import on_servers, settings, totals
+from prefixflow.pipeline.results.summary import on_labels, on_servers, settings, totals
 from prefixflow.pipeline.retries import writing_to
 from prefixflow.pipeline.run.answering import Answering
+from prefixflow.pipeline.run.calibrating import fit_calibrations, write_calibrations
 from prefixflow.pipeline.run.checked_job import CheckedJob, check_job, models_of
 from prefixflow.pipeline.run.early_stop import EarlyStop
 from prefixflow.pipeline.run.output import Output, open_output
@@ -161,6 +162,8 @@ class Run:
             yield self._rounds[index]
             with self._writing():
                 self._rounds[index].complete(self.run_id)
+                fitted = self._output.folder.work / self._output.folder.calibration.name
+                fit_calibrations(self._checked.tasks, self._models, self._rounds[: index + 1], fitted)
             if self._rounds[index].is_last:
                 return
 
@@ -188,16 +191,16 @@ class Run:
 
     def _write_results(self) -> dict[str, Any]:
         checked, output, model = self._checked, self._output, self._lanes[0].builder.model
-        merge = Merge(
-            checked.tasks, self._models, checked.input, checked.privacy, checked.date, self.run_id, self._attempt
-        )
+        merge = Merge(checked.tasks, self._models, checked.input, checked.privacy, self.run_id, self._attempt)
         with self._writing():
             merge.write(output.folder, self._rounds, checked.options.model or checked.job.model)
+            write_calibrations(checked.tasks, output.folder.calibration)
             seconds = time.perf_counter() - self._start_time
             summary = {"run_id": self.run_id, "started_at": output.manifest["started_at"], "finished_at": now()}
             summary |= totals(merge, self._rounds, self._attempt, seconds, model.workers)
             self._stop_workers()  # They settle what they have spent.
             summary["server"] = on_servers(merge, self._rounds, spent_at_most(output.folder.work))
+            summary |= on_labels(merge, checked.tasks, self._models, self._rounds)
             summary |= settings(checked.job, checked.options, checked.input.table, model)
             stored = output.finish(summary | self._rounds[0].plan.insights)
         for cache in filter(None, (lane.cache for lane in self._lanes)):

@@ -59,7 +59,8 @@ class RunFolder:
         self.batch_errors = path / "errors.jsonl"
         self.work = path / "work"
         self.manifest = path / MANIFEST
-        derived = self.report, self.costs, self.batch_output, self.batch_errors
+        self.calibration = path / "calibration.json"
+        derived = self.report, self.costs, self.calibration, self.batch_output, self.batch_errors
         self.outputs = self.results, self.ledger, *derived, self.manifest, self.summary
         """What belongs to one run's results, with the summary last."""
         self._input = self.work / "input.arrows"

@@ -15,6 +15,7 @@ _OPENINGS = {
     **dict.fromkeys(_MANIFESTS, rb'(?s)\{\s*"format_version".*"(run_id|off)"'),
     **dict.fromkeys(("results.csv", "results.jsonl"), rb".{,5}run_id\W.*amortized_tokens"),
     **dict.fromkeys(("output.jsonl", "errors.jsonl"), rb'\{"id": "batch_req_\w{12}-\d+"'),
+    "calibration.json": rb'\{\s*"format_version": \d+,\s*"tasks"',
     "report.html": rb"(?s).*prefixflow report</title>",
 }
 _NAMES = {*_OPENINGS, "results.parquet", "ledger.parquet", "costs.parquet", "results.xlsx"}

@@ -40,6 +40,8 @@ class Row:
     fault_code: str | None = None
     pages: Pages | None = None
     """These two are a document's."""
+    calibrates: str | None = None
+    """For a known row, which is in no result: the task whose calibration it serves."""
     _checked: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def check(self) -> None:

@@ -1,25 +1,32 @@
 """A job's tasks as they run: once for each item, and each after those whose answers it uses."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
+from operator import attrgetter
 from typing import Any, Self
+
+from more_itertools import constrained_batches
 
 from prefixflow.pipeline import limits
 from prefixflow.pipeline.answers.validators import Validator
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.options import Options
+from prefixflow.pipeline.job.server import LOCAL, Server
 from prefixflow.pipeline.job.spec import Job, Layout
+from prefixflow.pipeline.job.task import ESCALATED
 from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tables.names import template_name
+from prefixflow.pipeline.tables.rows import HELD_BYTES, Row
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tasks.batch_file.task import BatchFileTask, is_batch_file
+from prefixflow.pipeline.tasks.calibrator import Calibrator
 from prefixflow.pipeline.tasks.fitting.questions import may_find_nothing
 from prefixflow.pipeline.tasks.items import Item, ItemColumn, read_items
 from prefixflow.pipeline.tasks.kinds import Kind, kind_of
-from prefixflow.pipeline.tasks.outputs import Columns, LookupOutput, PlainColumns
+from prefixflow.pipeline.tasks.outputs import Columns, EscalatedOutput, LookupOutput, PlainColumns
 from prefixflow.pipeline.tasks.references import Reference
 from prefixflow.pipeline.tasks.request_table import RequestTableTask
 from prefixflow.pipeline.tasks.sources import SourcedOutput
@@ -29,6 +36,7 @@ from prefixflow.pipeline.templates.template import Template
 
 Member = tuple[str, int | None]
 """A task's name and, with `for_each`, one of its items."""
+_PREPARED_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class TaskGraph:
     """By task, in the job's order."""
     sourced: Sequence[str] = ()
     """The tasks with `sources`."""
+    calibrators: Mapping[str, Calibrator] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[RowTask]:
         return iter(self.in_order)
@@ -46,6 +55,37 @@ class TaskGraph:
     def needed(self) -> set[str]:
         """The tasks whose answers others read."""
         return {reference.task for task in self for reference in task.references.values()}
+
+    @property
+    def names(self) -> list[str]:
+        """In the job's order, and then those under which tasks escalate."""
+        return [*self.columns, *(task.name for task in self if task.escalates)]
+
+    @property
+    def known_rows(self) -> list[Row]:
+        """They run behind the input's rows."""
+        return [row for each in self.calibrators.values() for row, _ in each.known]
+
+    def of_row(self, row: Row) -> Sequence[RowTask]:
+        return self._for_calibration[row.calibrates] if row.calibrates else self.in_order
+
+    def prepared(self, rows: Iterable[Row]) -> Iterator[Row]:
+        if not any(isinstance(task, TemplatedTask) and task.pool for task in self):
+            yield from rows
+            return
+        for some in constrained_batches(rows, HELD_BYTES, _PREPARED_ROWS, attrgetter("size"), strict=False):
+            for task in self:
+                task.prepare(some)
+            yield from some
+
+    def corrected(self, answer: Answer, row: Row) -> Answer:
+        """Its task's calibration, if it has one, must be fitted."""
+        calibrator = self.calibrators.get(answer.task)
+        return calibrator.corrected(answer, row) if calibrator and answer.scores else answer
+
+    @cached_property
+    def _for_calibration(self) -> dict[str, list[RowTask]]:
+        return {name: _leading_to(name, self.in_order) for name in self.calibrators}
 
     @property
     def uses_date(self) -> bool:
@@ -99,8 +139,13 @@ def tasks_of(job: Job, options: Options, table: Table, files: JobFiles) -> TaskG
     members = {name: _members(name, own, Surroundings(job, table, files, results)) for name, own in declared.items()}
     needs = {name: [each.task for each in own[0].references.values()] for name, own in members.items()}
     in_order = [member for name in _ordered(needs) for member in members[name]]
+    calibrators = {}
+    for name, task in job.tasks.items():
+        if task.calibration is not None:
+            columns = [column for each in _leading_to(name, in_order) for column in each.columns]
+            calibrators[name] = Calibrator(members[name][0], job, files, list(dict.fromkeys(columns)))
     sourced = [name for name, task in job.tasks.items() if task.sources]
-    return TaskGraph(in_order, {name: own.columns for name, own in declared.items()}, sourced)
+    return TaskGraph(in_order, {name: own.columns for name, own in declared.items()}, sourced, calibrators)
 
 
 def _declare(name: str, job: Job, options: Options, table: Table, files: JobFiles) -> _Declared:
@@ -120,10 +165,22 @@ def _declare(name: str, job: Job, options: Options, table: Table, files: JobFile
         raise JobError(f"{place}: 'scores', 'multiple' and 'examples_per_label' need 'labels', here or in an item")
     is_lookup = any(may_find_nothing(fitting, task.prompt, kind.decoding) for kind in known.values())
     outputs = [LookupOutput(name, kind.output) if is_lookup else kind.output for kind in kinds]
+    if task.escalate:
+        outputs = [EscalatedOutput(name, outputs[0], task.model or options.model or job.model, task.escalate.model)]
     if task.sources:
         text, pairs = _sourced_column(name, job, table), zip(outputs, kinds, strict=True)
         outputs = [own if kind.labels else SourcedOutput(name, own, kind.decoding, text) for own, kind in pairs]
     return _Declared(items, kinds, ItemColumn(name, items, outputs) if items else PlainColumns(outputs[0]), sampling)
+
+
+def _leading_to(name: str, in_order: Sequence[RowTask]) -> list[RowTask]:
+    """The task, without its escalation, and those whose answers it needs."""
+    needed, found = {name}, list[RowTask]()
+    for task in reversed(in_order):
+        if task.name in needed:
+            found.insert(0, task)
+            needed |= {each.task + ending for each in task.references.values() for ending in ("", ESCALATED)}
+    return found
 
 
 def _sourced_column(name: str, job: Job, table: Table) -> str:
@@ -143,7 +200,8 @@ def _members(name: str, declared: _Declared, around: Surroundings) -> list[Templ
     distinct = {id(kind): kind for kind in declared.kinds}
     tasks = {key: TemplatedTask(name, kind, declared.sampling, around) for key, kind in distinct.items()}
     if not declared.items:
-        return list(tasks.values())
+        [task], second = tasks.values(), around.job.tasks[name].escalate
+        return [task, task.escalated(second.below, second.server in (None, Server(url=(LOCAL,))))] if second else [task]
     is_repeated = len(distinct) < len(declared.items) and not declared.sampling.get("temperature")
     if is_repeated and not any(task.uses_item for task in tasks.values()):
         raise JobError(

@@ -1,7 +1,7 @@
 """What a job reads of its table."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -26,6 +26,8 @@ class Input:
     kept: Mapping[str, str]
     """Those that go into the results, by their names there."""
     batches: Callable[[], Iterator[pa.RecordBatch]]
+    known: Sequence[Row] = ()
+    """Those of calibrations."""
 
     @classmethod
     def of(cls, job: Job, table: Table, tasks: TaskGraph, privacy: Privacy, limit: int | None) -> Self:
@@ -41,7 +43,7 @@ class Input:
         expected = [task.expected for task in tasks if task.expected]
         columns = list(dict.fromkeys([*prompt_columns, *expected, *kept.values()]))
         table.require_in_each_file(columns)
-        return cls(table, columns, prompt_columns, kept, partial(table.batches, columns, limit))
+        return cls(table, columns, prompt_columns, kept, partial(table.batches, columns, limit), tasks.known_rows)
 
     @property
     def schema(self) -> pa.Schema:
@@ -49,6 +51,15 @@ class Input:
 
     def rows(self) -> Iterator[Row]:
         return read_rows(self.batches(), self.prompt_columns)
+
+    def with_known(self) -> Iterator[Row]:
+        """The rows, and behind them the known ones, numbered on."""
+        index = -1
+        for row in self.rows():
+            index = row.index
+            yield row
+        if index >= 0:
+            yield from (replace(row, index=index) for index, row in enumerate(self.known, index + 1))
 
     def select(self, rows: Collection[int]) -> pa.Table:
         """Some rows, as a table to run."""

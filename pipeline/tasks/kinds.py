@@ -71,9 +71,12 @@ def kind_of(name: str, task: Task, sampling: Mapping[str, Any], files: JobFiles,
         request = "Answer with a JSON list of strings that has only the labels that apply to the text."
         guide = f"The possible labels are:{listing}\n{request}"
         return Kind(decoding, JsonOutput(name, decoding.json_schema or {}), labels, ("labels", shown), guide)
-    output = TextOutput(name, "probability", *(["scores"] if task.scores else []))
+    has_scores = task.scores or task.calibration is not None
+    beside = {"probability": True, "confidence": has_scores or task.escalate, "scores": task.scores}
+    output = TextOutput(name, *filter(beside.get, beside))
     guide = f"Answer with exactly one of these labels:{listing}"
-    return Kind(Decoding(labels=tuple(labels), scores=task.scores), output, labels, ("labels", shown), guide)
+    decoding = Decoding(labels=tuple(labels), scores=has_scores, confidence=bool(task.escalate) and not has_scores)
+    return Kind(decoding, output, labels, ("labels", shown), guide)
 
 
 def _extraction(name: str, schema: Any, sampling: Mapping[str, Any]) -> Kind:

@@ -13,7 +13,8 @@ from prefixflow.pipeline.tables.rows import Row
 
 _SPAN = pa.struct([("start", pa.int64()), ("end", pa.int64())])
 _SCORES = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float64())]))
-_BESIDE: dict[str, pa.DataType] = {"finish_reason": pa.string(), "probability": pa.float64(), "scores": _SCORES}
+_BESIDE: dict[str, pa.DataType] = {"finish_reason": pa.string(), "scores": _SCORES}
+_BESIDE |= dict.fromkeys(("probability", "confidence"), pa.float64())
 
 Answers = Mapping[int | None, Answer | None]
 """A task's for one row, by item. What was left out is missing, and what ended on no answer is None."""
@@ -61,6 +62,17 @@ class TextOutput:
             return [None] * len(self.fields)
         scores = [{"label": label, "score": score} for label, score in answer.scores or ()] or None
         return [answer.text, *(scores if name == "scores" else getattr(answer, name) for name in self._beside)]
+
+
+class EscalatedOutput:
+    """Another output, and which of two models gave its answer."""
+
+    def __init__(self, task: str, output: Output, first: str | None, second: str) -> None:
+        self._task, self._output, self._models = task, output, (first, second)
+        self.fields = {**output.fields, f"{task}_model": pa.string()}
+
+    def cells(self, answer: Answer | None, row: Row | None) -> Sequence[Any]:
+        return [*self._output.cells(answer, row), answer and self._models[answer.task != self._task]]
 
 
 class JsonOutput:

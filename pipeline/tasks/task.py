@@ -36,6 +36,8 @@ class RowTask(ABC):
     """The column of right answers."""
     validator: Validator | None = None
     uses_date = False
+    escalates: tuple[str, float] | None = None
+    """For a second model's part of a task: that task, and the confidence under which a row comes here."""
 
     @abstractmethod
     def decoding(self, row: Row) -> Decoding:
@@ -53,9 +55,16 @@ class RowTask(ABC):
         """False leaves the task out of this row. Raises `RowError`."""
         return True
 
-    def is_example(self, row: Row, date: datetime.date) -> bool:
+    def is_example(self, row: Row) -> bool:
         """Whether one of its examples is this very row."""
         return False
+
+    def prepare(self, rows: Sequence[Row]) -> None:  # noqa: B027
+        """Do for many rows at once what each of them will need."""
+
+    def nearest_answer(self, row: Row) -> str | None:
+        """That of the example nearest to the row, if it picks examples so."""
+        return None
 
     def masks(self, row: Row, date: datetime.date, ignored: Collection[str]) -> Iterable[tuple[str, str]]:
         """Each text in the row's prompts that shows an ignored column, and one that says all else about it."""

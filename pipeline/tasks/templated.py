@@ -3,19 +3,24 @@
 import datetime
 import hashlib
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+from more_itertools import map_except
+
+from prefixflow.pipeline.answers.calibration import Floats
 from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.errors import JobError, RowError, suggestion
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.spec import Job, Layout
+from prefixflow.pipeline.job.task import ESCALATED
 from prefixflow.pipeline.prompts.chat import ChatFormat
-from prefixflow.pipeline.prompts.layout import Parts, lay_out, paragraphs
+from prefixflow.pipeline.prompts.layout import Parts, Shot, lay_out, paragraphs
 from prefixflow.pipeline.prompts.messages import canonical_tools, check_messages
 from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tables.names import template_name, template_names
@@ -31,6 +36,7 @@ from prefixflow.pipeline.tasks.fitting.rankers import check_embedder
 from prefixflow.pipeline.tasks.fitting.support import supports_answer
 from prefixflow.pipeline.tasks.fitting.window import Claim, Window
 from prefixflow.pipeline.tasks.kinds import Kind
+from prefixflow.pipeline.tasks.nearest import Pool
 from prefixflow.pipeline.tasks.prompt import ROW_TEXT, Program, Prompt, prompt_for, text_before_row
 from prefixflow.pipeline.tasks.references import Reference, References, check_uses
 from prefixflow.pipeline.tasks.task import RowTask, with_stand_ins
@@ -59,15 +65,18 @@ def _expected_column(task: str, column: str | None, table: Table) -> str | None:
 
 
 class TemplatedTask(RowTask):
+    pool: Pool | None = None
+
     def __init__(self, name: str, kind: Kind, sampling: Mapping[str, Any], around: Surroundings) -> None:
         job, table, files, _ = around
         task = job.tasks[name]
         self.name, self._kind, self.validator = name, kind, kind.validator
         self._fitting = fitting = job.fitting(name)
-        check_embedder(fitting.embedder)
+        if fitting.embedder or task.nearest_examples:
+            check_embedder("embedder" if fitting.embedder else "nearest_examples")
         self._notes = NotePrompts(fitting, kind.decoding, sampling, f"tasks.{name}")
         self.expected = _expected_column(name, task.expected, table)
-        self._job, self._layout = job, job.chosen_layout
+        self._job, self._layout, self._day = job, job.chosen_layout, files.day
         self._examples = examples_of(name, task, kind, sampling.get("seed", 0), files)
         self._example_texts = {plain_text(shot.user) for shot in self._examples}
         self._tools = canonical_tools(job.tools)
@@ -101,7 +110,9 @@ class TemplatedTask(RowTask):
         self.uses_date = "date" not in self.shown and any("date" in template.names for template in [*every, *tests])
         self.uses_item = any("item" in template.names for template in [*every, *tests])
         self._check_intent(every, around)
-        self._examples = as_turns(self._examples, *self._around_example())
+        if task.nearest_examples:
+            self.pool = Pool(self._examples, task.nearest_examples, kind.decoding.labels or (), fitting.embedder)
+        self._examples = as_turns(self.pool.examples if self.pool else self._examples, *self._around_example())
         self.places = {column: f"the column '{column}'" for column in whole}
         for template in reversed(templates):
             self.places |= {name: template.place_of(name) for name in template.names if name in self.columns}
@@ -124,6 +135,14 @@ class TemplatedTask(RowTask):
                 raise JobError(f"tasks.{self.name}.for_each, item {index}: {error}") from None
         return other
 
+    def escalated(self, below: float, is_local: bool) -> Self:
+        """The same prompts, for the second model."""
+        other, keys = copy(self), self._job.task(self.name)
+        decoding = self._kind.decoding.changed(scores=keys.scores, confidence=is_local and not keys.scores)
+        other.name, other.escalates, other.expected = self.name + ESCALATED, (self.name, below), None
+        other._kind = replace(self._kind, decoding=decoding)
+        return other
+
     def with_layout(self, layout: Layout) -> Self:
         other = copy(self)
         other._layout = layout
@@ -132,16 +151,35 @@ class TemplatedTask(RowTask):
     def applies(self, row: Row, date: datetime.date) -> bool:
         return not self._when or self._when.holds(self._values(date, {name: row[name] for name in self._tested_inputs}))
 
-    def is_example(self, row: Row, date: datetime.date) -> bool:
-        if not self._example_texts:
-            return False
+    def is_example(self, row: Row) -> bool:
+        return bool(self._example_texts) and not self._example_texts.isdisjoint(map(plain_text, self._texts(row)))
+
+    def prepare(self, rows: Sequence[Row]) -> None:
+        if self.pool:
+            self.pool.prepare(filter(None, map_except(self._texts, rows, RowError)))
+
+    def votes(self, rows: Sequence[Row]) -> Floats | None:
+        """How near each label's examples are, as [rows, labels]."""
+        self.prepare(rows)
+        return np.array([self.pool.pick(self._texts(row)).votes for row in rows], float) if self.pool else None
+
+    def nearest_answer(self, row: Row) -> str | None:
+        shown = self._examples_for(row) if self.pool else ()
+        return shown[-1].assistant if shown else None
+
+    def _texts(self, row: Row) -> list[str]:
+        """What an example would give as its `user` if it were this row, the likeliest first."""
         document = [self._job.document] if self._job.document else []
-        cells = [str(row[name]) for name in dict.fromkeys([*document, *self._inputs])]
+        names = [name for name in dict.fromkeys([*document, *self._inputs]) if name not in self.references]
+        cells = [str(row[name]) for name in names]
         texts = [" ".join(cells), max(cells, key=len, default="")]
         with suppress(RowError):
-            prompt = self._prompt.render(self._values(date, {name: row[name] for name in self._inputs}))
+            prompt = self._prompt.render(self._values(self._day, {name: row[name] for name in names}))
             texts.append(" ".join([*map(row.text, document), prompt]))
-        return not self._example_texts.isdisjoint(map(plain_text, texts))
+        return texts
+
+    def _examples_for(self, row: Row) -> Sequence[Shot]:
+        return [self._examples[at] for at in self.pool.pick(self._texts(row)).examples] if self.pool else self._examples
 
     @property
     def own_decoding(self) -> Decoding:
@@ -152,12 +190,22 @@ class TemplatedTask(RowTask):
 
     def identity(self, chat: ChatFormat) -> str:
         """A hash of everything in its prompts and its decoding that no row gives."""
+        date = chat.date if self.uses_date or chat.uses_date else None
+        return hashlib.sha256(
+            to_json([*self._own_text(chat.raw), date, self._kind.decoding.stored]).encode()
+        ).hexdigest()
+
+    @property
+    def wording(self) -> str:
+        """A hash of the job's own text in its prompts, on any day."""
+        return hashlib.sha256(to_json(self._own_text(False)).encode()).hexdigest()[:16]
+
+    def _own_text(self, is_raw: bool) -> list[Any]:
         job, templates = self._job, [template.source for template in (self._system, self._prompt) if template]
         variables = list(map(str, self._variables.values()))
-        texts = [templates, self._context, self._guide, self._examples, self._tools, variables]
-        form = [self._layout, job.document, job.messages, job.chat_template_options, chat.raw]
-        date = chat.date if self.uses_date or chat.uses_date else None
-        return hashlib.sha256(to_json([texts, form, date, self._kind.decoding.stored]).encode()).hexdigest()
+        texts: list[Any] = [templates, self._context, self._guide, self._examples, self._tools, variables]
+        texts += [job.task(self.name).nearest_examples, self._fitting.embedder] if self.pool else []
+        return [texts, [self._layout, job.document, job.messages, job.chat_template_options, is_raw]]
 
     def opening(self, chat: ChatFormat) -> str:
         job = self._job
@@ -166,7 +214,7 @@ class TemplatedTask(RowTask):
             system=self._system.opening(values, ROW_TEXT) if self._system else None,
             context=self._context,
             guide=self._guide,
-            examples=self._examples,
+            examples=[Shot(ROW_TEXT, ROW_TEXT)] if self.pool else self._examples,
             document=job.document and ROW_TEXT,
             earlier=[{"role": "user", "content": ROW_TEXT}] if job.messages else (),
             prompt=self._prompt.opening(values, ROW_TEXT),
@@ -295,7 +343,7 @@ class TemplatedTask(RowTask):
             system=self._system.render(values) if self._system else None,
             context=self._context,
             guide=self._guide,
-            examples=self._examples,
+            examples=self._examples_for(row),
             document=row.text(job.document) if job.document else None,
             earlier=check_messages(row.nested(job.messages), job.messages) if job.messages else (),
             prompt=self._prompt.render(values),

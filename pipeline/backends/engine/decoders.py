@@ -27,6 +27,8 @@ from prefixflow.pipeline.templates.template import to_json
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 _SPACING = re.compile(rf"({_JSON_STRING.pattern})|([,:])|\s+")
+_MARGIN = math.log(1000)
+"""A label that is this much less likely than the best is left out of a confidence."""
 _LEAST_LOGPROB = -9999.0
 """JSON has no minus infinity."""
 
@@ -74,7 +76,7 @@ class Decoders:
         if labels := decoding.labels:
             winner, best = next(iter(completion.label_logprobs.items()))
             answer.text, answer.probability = labels[winner], math.exp(best)
-            if decoding.scores:
+            if decoding.scores or decoding.confidence:
                 weights = {labels[label]: math.exp(own - best) for label, own in completion.label_logprobs.items()}
                 total = sum(weights.values())
                 answer.scores = [(label, weight / total) for label, weight in weights.items()]
@@ -119,7 +121,8 @@ class Decoders:
         if decoding.label_tokens:
             if not self._end_tokens:
                 raise JobError("a label is scored with the token that ends it, but the model names no end token")
-            return (LabelScores if decoding.scores else LabelSearch)(LabelTrie(decoding.label_tokens, self._end_tokens))
+            trie = LabelTrie(decoding.label_tokens, self._end_tokens)
+            return LabelScores(trie) if decoding.scores else LabelSearch(trie, _MARGIN * decoding.confidence)
         sampling = _sampling(decoding)
         if decoding.json_schema is None:
             return self._text_decoder(decoding, sampling)

@@ -31,6 +31,8 @@ class AnthropicMessages:
             return "gives no log-probabilities"
         if decoding.thinking not in (False, True) and decoding.thinking < _LEAST_THOUGHT:
             return f"takes no budget for a thought below {_LEAST_THOUGHT:,} tokens"
+        if decoding.confidence:
+            return "gives no probabilities, so 'escalate' cannot start from it"
         return common_refusal(decoding, messages, _SETTINGS)
 
     def body(self, call: Call) -> tuple[Body, Collection[str]]:

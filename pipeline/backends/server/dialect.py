@@ -71,7 +71,7 @@ class Dialect(Protocol):
 def common_refusal(decoding: Decoding, messages: Sequence[Message], settings: Collection[str]) -> str | None:
     """`settings` are the sampling settings that the API has."""
     own = {
-        "'scores'": decoding.scores,
+        "'scores' or 'calibration'": decoding.scores,
         "a regular expression or grammar": decoding.grammar,
         "a raw prompt": not messages,
     }

@@ -15,9 +15,9 @@ Scorer = Callable[[str], NDArray[np.float32]]
 """A query to a score for each chunk."""
 
 
-def check_embedder(name: str | None) -> None:
-    if name and find_spec("sentence_transformers") is None:
-        raise JobError("'embedder' needs the sentence-transformers package: install prefixflow's 'embeddings' extra")
+def check_embedder(key: str) -> None:
+    if find_spec("sentence_transformers") is None:
+        raise JobError(f"'{key}' needs an extra: pip install 'prefixflow[embeddings]'")
 
 
 def index_chunks(chunks: list[str], embedder: str | None) -> Scorer:

@@ -53,6 +53,20 @@ def test_winner_and_scores_equal_brute_force(architecture, seed):
         assert searched.tokens == scored.tokens == [*labels[winner], 0]
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_margin_finds_exactly_the_labels_within_it(seed):
+    rng, model = random.Random(seed), build_model(seed=seed, vocab_size=VOCABULARY)
+    labels, margin = random_labels(rng, range(1, VOCABULARY)), rng.choice([1, 3, 7])
+    prompts = [rng.choices(range(VOCABULARY), k=5) for _ in range(3)]
+    requests = [
+        Request(id, np.int32(own), LabelSearch(LabelTrie(labels, [0]), margin)) for id, own in enumerate(prompts)
+    ]
+    for prompt, done in zip(prompts, drain(Engine(model, kv_memory=2**20, step_tokens=8), requests), strict=True):
+        expected = brute_force(model, prompt, labels, [0])
+        near = {label: own for label, own in enumerate(expected) if own > max(expected) - margin}
+        assert done.label_logprobs == pytest.approx(near, abs=3 * TOLERANCE)
+
+
 def test_scores_run_each_trie_token_once_and_the_search_runs_fewer(llama):
     labels = [(first, second, 7, 8, 9) for first in range(10, 14) for second in (20, 21)] + [(30,)]
     trie = LabelTrie(labels, [0])

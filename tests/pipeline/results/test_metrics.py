@@ -8,15 +8,17 @@ import pytest
 
 from prefixflow.pipeline import JobError, plan_job
 from prefixflow.pipeline.answers.decoding import Decoding
-from prefixflow.pipeline.results.metrics import Quality
+from prefixflow.pipeline.records import Answer
+from prefixflow.pipeline.results.metrics import Outcome, Quality
 
 
 def judge(decoding, *pairs):
     """Each pair is an answer, which is None for a failed row, and what was expected."""
     quality = Quality()
     for answer, expected in pairs:
-        quality.add(decoding, answer, expected)
-    return quality.result()
+        given = None if answer is None else Answer(order=0, row=0, task="", text=answer)
+        quality.add(decoding, Outcome(given), expected)
+    return {name: value for name, value in quality.result().items() if name != "accuracy_interval"}
 
 
 def test_labels():
@@ -25,6 +27,7 @@ def test_labels():
         "rows": 7,
         "accuracy": 4 / 7,
         "macro_f1": pytest.approx((4 / 7 + 1 / 2 + 1) / 3),
+        "baselines": {"commonest_label": 3 / 7},
         "confusions": [{"expected": "b", "answer": "a", "rows": 2}, {"expected": "a", "answer": None, "rows": 1}],
     }
 

@@ -100,3 +100,12 @@ def test_what_a_server_cannot_do_is_refused_before_any_request(serve, tmp_path, 
         run_job(Job(**keys), tmp_path / "run", **options)
     assert "secret" not in str(raised.value)
     assert not stand_in.counts["calls"]
+
+
+def test_unsure_rows_escalate_to_a_server(serve, tiny_model, tmp_path):
+    stand_in, keys = serve("gpt-4o-mini")
+    task = LABEL | {"labels": ["a", "b"], "escalate": {"below": 1, **keys}}
+    run = run_job(Job(model=tiny_model, input=TEXTS, tasks={"topic": task}), tmp_path / "run", kv_memory="4MB")
+    assert set(run.results["topic_model"]) == {"gpt-4o-mini"}
+    assert stand_in.counts["billed"] == 2
+    assert run.summary["escalation"]["topic"]["second"]["usd"] == pytest.approx(run.summary["usd"])
