@@ -1,6 +1,5 @@
 """One task of a job: the keys under its name in `tasks`."""
 
-import re
 from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -145,7 +144,7 @@ class Task(SamplingSettings, ThinkingSettings, FittingSettings):
         if not isinstance(self.calibration, str):
             return self.calibration is not None
         name = str(Url.parse(self.calibration) or self.calibration)
-        return name != BALANCED and not re.search(r"calibration[^/]*\.json$", name)
+        return name != BALANCED and not name.lower().endswith(".json")
 
     @model_validator(mode="before")
     @classmethod

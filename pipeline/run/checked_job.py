@@ -84,7 +84,9 @@ def check_job(job: Job | str | Path, options: Options) -> CheckedJob:
     files = JobFiles(job.folder, date)
     job = completed_job(job, options, table) if is_batch_file(job, table) else job
     tasks = tasks_of(job, options, table, files)
-    privacy = Privacy(job, table, [name for task in tasks for name in (*task.columns, *task.references)])
+    privacy = Privacy(
+        job, table, [name for task in tasks for name in (*task.columns, *task.references)], tasks.known_rows
+    )
     input = Input.of(job, table, tasks, privacy, options.limit)
     check_expected(table, tasks.in_order)
     results_schema(input, tasks)

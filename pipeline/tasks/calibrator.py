@@ -19,7 +19,9 @@ from prefixflow.pipeline.job.task import BALANCED, Task
 from prefixflow.pipeline.records import Answer, Scores
 from prefixflow.pipeline.tables.rows import Row, read_rows
 from prefixflow.pipeline.tasks.expected import plain_text, read_expected
+from prefixflow.pipeline.tasks.privacy import MARK
 from prefixflow.pipeline.tasks.templated import TemplatedTask
+from prefixflow.pipeline.templates.template import to_json
 from prefixflow.pipeline.validation import Settings, explain
 
 logger = logging.getLogger(__name__)
@@ -44,8 +46,11 @@ class Calibration(Settings):
 
 
 class Calibrator:
-    def __init__(self, task: TemplatedTask, job: Job, files: JobFiles, columns: Sequence[str]) -> None:
-        """`columns` are those that the task and the tasks before it read. Raises `JobError`."""
+    def __init__(self, chain: Sequence[TemplatedTask], job: Job, files: JobFiles, is_raw: bool) -> None:
+        """`chain` ends with the task, behind those whose answers it needs. Raises `JobError`."""
+        task, texts = chain[-1], to_json([each.own_text(is_raw) for each in chain])
+        self._wording = hashlib.sha256(texts.encode()).hexdigest()[:16]
+        columns = list(dict.fromkeys(column for each in chain for column in each.columns))
         self._task, self._labels, self._place = task, task.own_decoding.labels or (), f"tasks.{task.name}.calibration"
         self._columns, keys = columns, job.task(task.name)
         self.known: list[tuple[Row, int]] = []
@@ -53,8 +58,7 @@ class Calibrator:
         self.calibration: Calibration | None = None
         self._hashes: set[str] = set()
         if keys.has_known_rows:
-            marks = job.tenant, job.sensitive and job.sensitive.column, "sensitive"
-            self._read_known(keys, files, [mark for mark in marks if isinstance(mark, str)])
+            self._read_known(keys, job, files)
         elif keys.calibration != BALANCED:
             self.adopt(self._own_part(files.data(str(keys.calibration), self._place)))
 
@@ -65,7 +69,7 @@ class Calibrator:
     def check(self, model: str) -> None:
         """Raises `JobError` if a calibration that was read is of other scores than this job's."""
         if saved := self.calibration:
-            same = {"labels": saved.labels == self._labels, "prompt or examples": saved.prompt == self._task.wording}
+            same = {"labels": saved.labels == self._labels, "prompt or examples": saved.prompt == self._wording}
             for name in (name for name, is_same in (same | {"model": saved.model == model}).items() if not is_same):
                 raise JobError(f"{self._place}: it was fitted before the {name} changed. Fit it again, on known rows.")
 
@@ -106,7 +110,7 @@ class Calibrator:
         return replace(answer, text=scores[0][0], scores=scores, probability=probability)
 
     def _made(self, model: str, rows: int, correction: Correction, **more: Any) -> Calibration:
-        wording = self._task.wording
+        wording = self._wording
         return Calibration(labels=self._labels, model=model, prompt=wording, rows=rows, correction=correction, **more)
 
     def _logs(self, rows: Sequence[Scores]) -> Floats:
@@ -118,7 +122,7 @@ class Calibrator:
 
     def _own_part(self, stored: Any) -> Calibration:
         if not (isinstance(stored, dict) and isinstance(tasks := stored.get("tasks"), dict) and tasks):
-            raise JobError(f"{self._place}: it is not the calibration.json of a run")
+            raise JobError(f"{self._place}: it is not the calibration.json of a run; name a table .jsonl")
         if stored.get("format_version") != VERSION:
             raise JobError(f"{self._place}: it has format version {stored.get('format_version')}: upgrade prefixflow")
         if self._task.name not in tasks and len(tasks) > 1:
@@ -128,11 +132,13 @@ class Calibrator:
         except ValidationError as error:
             raise JobError(f"{self._place}: it is damaged: {explain(error)}") from None
 
-    def _read_known(self, keys: Task, files: JobFiles, marks: Sequence[str]) -> None:
+    def _read_known(self, keys: Task, job: Job, files: JobFiles) -> None:
         """A row that the fixed examples show is left out, since the model copies its label."""
         expected, task = keys.expected or "", self._task
-        table, name = files.table(keys.calibration, self._place, [*self._columns, expected])
-        columns = list(dict.fromkeys([*self._columns, expected, *filter(table.__contains__, marks)]))
+        needed = [*self._columns, expected, *filter(None, [job.tenant])]
+        table, name = files.table(keys.calibration, self._place, needed)
+        mark = (job.sensitive and job.sensitive.column) or MARK
+        columns = list(dict.fromkeys([*needed, mark] if mark in table else needed))
         for row in read_rows(table.batches(columns), columns):
             try:
                 row.check()
@@ -149,3 +155,10 @@ class Calibrator:
         if len(self.known) < LEAST_ROWS:
             has = f"{len(self.known)} rows with a label that are not among the examples"
             raise JobError(f"{self._place}: {name} has {has}; it needs {LEAST_ROWS}, and does well with 100")
+        seen = {self._labels[number] for _, number in self.known}
+        if len(seen) == 1:
+            raise JobError(
+                f"{self._place}: every row of {name} has the label '{seen.pop()}', so there is nothing to fit"
+            )
+        if missing := ", ".join(label for label in self._labels if label not in seen):
+            logger.warning("%s: no known row has these labels, so they may hardly be given: %s", self._place, missing)

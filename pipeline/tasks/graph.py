@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from operator import attrgetter
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from more_itertools import constrained_batches
 
@@ -36,6 +36,7 @@ from prefixflow.pipeline.templates.template import Template
 
 Member = tuple[str, int | None]
 """A task's name and, with `for_each`, one of its items."""
+_Task = TypeVar("_Task", bound=RowTask)
 _PREPARED_ROWS = 512
 
 
@@ -142,8 +143,7 @@ def tasks_of(job: Job, options: Options, table: Table, files: JobFiles) -> TaskG
     calibrators = {}
     for name, task in job.tasks.items():
         if task.calibration is not None:
-            columns = [column for each in _leading_to(name, in_order) for column in each.columns]
-            calibrators[name] = Calibrator(members[name][0], job, files, list(dict.fromkeys(columns)))
+            calibrators[name] = Calibrator(_leading_to(name, in_order), job, files, options.raw)
     sourced = [name for name, task in job.tasks.items() if task.sources]
     return TaskGraph(in_order, {name: own.columns for name, own in declared.items()}, sourced, calibrators)
 
@@ -173,9 +173,9 @@ def _declare(name: str, job: Job, options: Options, table: Table, files: JobFile
     return _Declared(items, kinds, ItemColumn(name, items, outputs) if items else PlainColumns(outputs[0]), sampling)
 
 
-def _leading_to(name: str, in_order: Sequence[RowTask]) -> list[RowTask]:
+def _leading_to(name: str, in_order: Sequence[_Task]) -> list[_Task]:
     """The task, without its escalation, and those whose answers it needs."""
-    needed, found = {name}, list[RowTask]()
+    needed, found = {name}, list[_Task]()
     for task in reversed(in_order):
         if task.name in needed:
             found.insert(0, task)

@@ -22,18 +22,20 @@ _READY_PATTERNS = {
     "card": r"\d(?:[ -]?\d){12}",
 }
 """They err on the side of matching, which only costs a row its place in the cache and the report."""
+MARK = "sensitive"
 _UNMARKED = {"", "0", "0.0", "false", "f", "no", "n"}
 
 
 class Privacy:
-    def __init__(self, job: Job, table: Table, in_prompts: Iterable[str]) -> None:
+    def __init__(self, job: Job, table: Table, in_prompts: Iterable[str], known: Iterable[Row] = ()) -> None:
         """A column named `sensitive` needs no key, and in a request table neither does `tenant`."""
         sensitive = job.sensitive or Sensitive()
         self._tenant = _column(table, job.tenant, "tenant", by_name=not job.tasks)
-        self._mark = _column(table, sensitive.column, "sensitive", by_name=True)
+        self._mark = _column(table, sensitive.column, MARK, by_name=True)
         self._patterns = [regex.compile(_READY_PATTERNS.get(pattern, pattern)) for pattern in sensitive.patterns]
         self._has_given_up = False
         self.columns = [column for column in (self._tenant, self._mark) if column]
+        self._mark = self._mark or next((MARK for row in known if MARK in row.cells), None)
         self._searched = {*in_prompts, *filter(None, [self._tenant])}
         """The tenant's name is stored with each answer. The id is not, and often looks like a phone number."""
         self.has_sensitive = bool(self._mark or self._patterns)
@@ -52,7 +54,7 @@ class Privacy:
     def is_sensitive(self, row: Row) -> bool:
         """So is a row that cannot be read, since its mark cannot."""
         if self.has_sensitive and row is not self._last[0]:  # Each of a row's tasks asks.
-            mark = row.cells[self._mark] if self._mark else None
+            mark = row.cells.get(self._mark) if self._mark else None
             is_marked = bool(row.fault) or (mark is not None and str(mark).strip().lower() not in _UNMARKED)
             self._last = row, is_marked or self.matches([row.cells.get(column) for column in self._searched])
         return self._last[1]

@@ -111,6 +111,8 @@ class TemplatedTask(RowTask):
         self.uses_item = any("item" in template.names for template in [*every, *tests])
         self._check_intent(every, around)
         if task.nearest_examples:
+            if not (job.document or set(self._inputs) - self.references.keys()):
+                raise JobError(f"tasks.{name}: 'nearest_examples' needs a column of text in the prompt, to be near to")
             self.pool = Pool(self._examples, task.nearest_examples, kind.decoding.labels or (), fitting.embedder)
         self._examples = as_turns(self.pool.examples if self.pool else self._examples, *self._around_example())
         self.places = {column: f"the column '{column}'" for column in whole}
@@ -173,9 +175,10 @@ class TemplatedTask(RowTask):
         names = [name for name in dict.fromkeys([*document, *self._inputs]) if name not in self.references]
         cells = [str(row[name]) for name in names]
         texts = [" ".join(cells), max(cells, key=len, default="")]
-        with suppress(RowError):
-            prompt = self._prompt.render(self._values(self._day, {name: row[name] for name in names}))
-            texts.append(" ".join([*map(row.text, document), prompt]))
+        if self.references.keys().isdisjoint(self._prompt.names):
+            with suppress(RowError):
+                prompt = self._prompt.render(self._values(self._day, {name: row[name] for name in names}))
+                texts.append(" ".join([*map(row.text, document), prompt]))
         return texts
 
     def _examples_for(self, row: Row) -> Sequence[Shot]:
@@ -192,15 +195,11 @@ class TemplatedTask(RowTask):
         """A hash of everything in its prompts and its decoding that no row gives."""
         date = chat.date if self.uses_date or chat.uses_date else None
         return hashlib.sha256(
-            to_json([*self._own_text(chat.raw), date, self._kind.decoding.stored]).encode()
+            to_json([*self.own_text(chat.raw), date, self._kind.decoding.stored]).encode()
         ).hexdigest()
 
-    @property
-    def wording(self) -> str:
-        """A hash of the job's own text in its prompts, on any day."""
-        return hashlib.sha256(to_json(self._own_text(False)).encode()).hexdigest()[:16]
-
-    def _own_text(self, is_raw: bool) -> list[Any]:
+    def own_text(self, is_raw: bool) -> list[Any]:
+        """What the job puts into its prompts, on any day."""
         job, templates = self._job, [template.source for template in (self._system, self._prompt) if template]
         variables = list(map(str, self._variables.values()))
         texts: list[Any] = [templates, self._context, self._guide, self._examples, self._tools, variables]

@@ -48,8 +48,23 @@ def test_a_calibration_needs_no_inference_is_saved_and_reaches_dependent_tasks(m
         later = run(make_job(table[5:], tasks=tasks)).results
         assert later["a"].equals(results["a"][5:])
         assert later["b"].is_not_null().to_list() == (later["a"] == "river").to_list()
-    with pytest.raises(JobError, match="fitted before the prompt or examples changed"):
-        plan_job(make_job(table, tasks={"a": TASK | {"calibration": saved, "prompt": "So? {{ text }}"}}))
+    for keys, options in [({"prompt": "So? {{ text }}"}, {}), ({}, {"raw": True})]:
+        with pytest.raises(JobError, match="fitted before the prompt or examples changed"):
+            plan_job(make_job(table, tasks={"a": TASK | {"calibration": saved} | keys}), **options)
+
+
+@pytest.mark.parametrize("is_input_marked", [False, True])
+def test_known_rows_have_their_own_marks_and_pass_through_earlier_tasks(make_job, run, is_input_marked):
+    table, known = rows(4), rows(12, seed=1)
+    table = table.with_columns(sensitive=True) if is_input_marked else table
+    known = known if is_input_marked else known.with_columns(sensitive=True)
+    task = {"prompt": "{{ text }} {{ s }}", "calibration": known, "examples": [{"user": "roof", "assistant": "rent"}]}
+    result = run(make_job(table, tasks={"s": "{{ text }}", "a": TASK | task}))
+    assert result.summary["metrics"]["a"]["rows"] == 4
+    assert set(result.ledger.filter(stage="calibration")["is_sensitive"]) == {not is_input_marked}
+    assert (
+        len(json.loads((result.folder / "calibration.json").read_text())["tasks"]["a"]["known"]) == 12 * is_input_marked
+    )
 
 
 def test_balanced_removes_each_labels_mean_log_score(make_job, run):
@@ -66,6 +81,7 @@ def test_balanced_removes_each_labels_mean_log_score(make_job, run):
         ({"calibration": rows(20).drop("truth")}, "lacks the column 'truth'"),
         ({"calibration": rows(20).with_columns(truth=pl.lit("rnet"))}, "is none of the labels"),
         ({"calibration": rows(20), "expected": None}, "needs 'expected'"),
+        ({"calibration": rows(20).with_columns(truth=pl.lit("rent"))}, "nothing to fit"),
         ({"calibration": "balanced", "multiple": True}, "without 'multiple'"),
         ({"nearest_examples": 4}, "needs 'examples'"),
         ({"escalate": {"below": 80, "model": "large"}}, "below"),
