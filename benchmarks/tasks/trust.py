@@ -14,6 +14,7 @@ from prefixflow.pipeline import Job, plan_job, run_job
 from prefixflow.pipeline.tasks import nearest as nearest_module
 
 _MODEL = "HuggingFaceTB/SmolLM2-{}-Instruct"
+_DRAWS = 4
 
 
 def _with(job: Job, **keys: Any) -> Job:
@@ -39,15 +40,15 @@ def _skewed(rows: pl.DataFrame, label: str, count: int) -> pl.DataFrame:
     return pl.concat([rows.filter(is_common).head(count * 9 // 10), rows.filter(~is_common).head(count // 10)])
 
 
-def calibration(model: str, train: pl.DataFrame, test: pl.DataFrame, label: str) -> None:
-    with TemporaryDirectory() as cache:
-        job = classification_job(model, train, test, label, 4, scores=True)
-        _report("none", job, Path(cache))
-        _report("balanced", _with(job, calibration="balanced"), Path(cache))
-        _report("100 known rows", _with(job, calibration=train.head(100)), Path(cache))
-        job = classification_job(model, train, _skewed(test, label, 110), label, 4, scores=True)
-        _report("skewed, none", job, Path(cache))
-        _report("skewed, 100 known rows", _with(job, calibration=_skewed(train, label, 100)), Path(cache))
+def calibration(model: str, train: pl.DataFrame, test: pl.DataFrame, label: str, cache: Path) -> None:
+    job = classification_job(model, train, test, label, 4, scores=True)
+    _report("none", job, cache)
+    _report("balanced", _with(job, calibration="balanced"), cache)
+    for draw in range(_DRAWS):
+        _report(f"100 known rows, draw {draw}", _with(job, calibration=train.slice(100 * draw, 100)), cache)
+    job = classification_job(model, train, _skewed(test, label, 110), label, 4, scores=True)
+    _report("skewed, none", job, cache)
+    _report("skewed, 100 known rows", _with(job, calibration=_skewed(train, label, 100)), cache)
 
 
 def nearest(model: str, train: pl.DataFrame, test: pl.DataFrame, label: str, rows: int) -> None:
@@ -78,10 +79,11 @@ def main() -> None:
     parser.add_argument("--size", default="360M", choices=("135M", "360M", "1.7B"), help="of SmolLM2")
     parser.add_argument("--rows", type=int, default=700, help="of the test rows")
     parser.add_argument("--below", type=float, default=0.75, help="for escalation")
+    parser.add_argument("--cache-dir", type=Path, default=Path("runs/scores"), help="keeps calibration's raw scores")
     given = parser.parse_args()
     model, train, test = _MODEL.format(given.size), pl.read_parquet(given.train), pl.read_parquet(given.test)
     if given.trial == "calibration":
-        calibration(model, train, test.head(given.rows), given.label)
+        calibration(model, train, test.head(given.rows), given.label, given.cache_dir)
     elif given.trial == "nearest":
         nearest(model, train, test, given.label, given.rows)
     else:
