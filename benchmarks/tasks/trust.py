@@ -18,7 +18,7 @@ _DRAWS = 4
 
 
 def _with(job: Job, **keys: Any) -> Job:
-    task = job.tasks["answer"].model_dump(exclude_unset=True) | keys
+    task = {key: getattr(job.tasks["answer"], key) for key in job.tasks["answer"].model_fields_set} | keys
     return Job(model=job.model, input=job.input, system=job.system, tasks={"answer": task})
 
 
@@ -45,10 +45,13 @@ def calibration(model: str, train: pl.DataFrame, test: pl.DataFrame, label: str,
     _report("none", job, cache)
     _report("balanced", _with(job, calibration="balanced"), cache)
     for draw in range(_DRAWS):
-        _report(f"100 known rows, draw {draw}", _with(job, calibration=train.slice(100 * draw, 100)), cache)
+        known = train.slice(100 * draw, 100)
+        _report(f"100 known rows, draw {draw}", _with(job, calibration=known), cache)
+        _report("  and the examples' vote", _with(job, calibration=known, embedder=nearest_module.EMBEDDER), cache)
     job = classification_job(model, train, _skewed(test, label, 110), label, 4, scores=True)
     _report("skewed, none", job, cache)
-    _report("skewed, 100 known rows", _with(job, calibration=_skewed(train, label, 100)), cache)
+    _report("skewed, 100 known rows", known_job := _with(job, calibration=_skewed(train, label, 100)), cache)
+    _report("  and the examples' vote", _with(known_job, embedder=nearest_module.EMBEDDER), cache)
 
 
 def nearest(model: str, train: pl.DataFrame, test: pl.DataFrame, label: str, rows: int) -> None:
@@ -64,7 +67,8 @@ def nearest(model: str, train: pl.DataFrame, test: pl.DataFrame, label: str, row
 
 
 def escalation(large: str, train: pl.DataFrame, test: pl.DataFrame, label: str, below: float) -> None:
-    small = _with(classification_job(_MODEL.format("135M"), train, test, label, 4), calibration=train.head(100))
+    small = classification_job(_MODEL.format("135M"), train, test, label, 4)
+    small = _with(small, calibration=train.head(100), embedder=nearest_module.EMBEDDER)
     alone = _report("the large model alone", classification_job(large, train, test, label, 4))
     mix = _report("the mix", _with(small, escalate={"below": below, "model": large}))
     print(f"the mix takes {mix['seconds']['engine'] / alone['seconds']['engine']:.2f} of the engine time")

@@ -203,7 +203,9 @@ class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, 
                 raise ValueError("'chunk_overlap' may be at most half of 'chunk_tokens'")
         choices = {name: self.fitting(name).long_documents for name in self.tasks}
         idle = [f"tasks.{name}.{key}" for name, task in self.tasks.items() for key in task.idle_keys([choices[name]])]
-        embeds = any(task.nearest_examples for task in self.tasks.values())
+        embeds = any(
+            task.nearest_examples or (task.examples and task.calibration is not None) for task in self.tasks.values()
+        )
         for key in self.idle_keys(choices.values()) + idle:
             if not (embeds and key.endswith("embedder")):
                 logger.warning("'%s' does nothing under this choice of 'long_documents'.", key)

@@ -148,7 +148,7 @@ class Calibrator:
             if right and not right.is_reachable:
                 raise JobError(f"{self._place}: {row.place} of {name}: its '{expected}' is none of the labels")
             with suppress(RowError):
-                if right and (task.pool or not task.is_example(row)):
+                if right and (task.picks_examples or not task.is_example(row)):
                     own = replace(row, place=f"{row.place} of {name}", calibrates=task.name)
                     self.known.append((own, self._labels.index(right.value)))
                     self._hashes.add(self._hash(row))

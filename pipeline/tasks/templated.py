@@ -66,6 +66,7 @@ def _expected_column(task: str, column: str | None, table: Table) -> str | None:
 
 class TemplatedTask(RowTask):
     pool: Pool | None = None
+    """Its examples, if it looks for those near a row: to show them, or only for their vote in a calibration."""
 
     def __init__(self, name: str, kind: Kind, sampling: Mapping[str, Any], around: Surroundings) -> None:
         job, table, files, _ = around
@@ -110,11 +111,13 @@ class TemplatedTask(RowTask):
         self.uses_date = "date" not in self.shown and any("date" in template.names for template in [*every, *tests])
         self.uses_item = any("item" in template.names for template in [*every, *tests])
         self._check_intent(every, around)
-        if task.nearest_examples:
+        self.picks_examples, labels = bool(task.nearest_examples), kind.decoding.labels or ()
+        if task.nearest_examples or (task.calibration is not None and fitting.embedder and self._examples):
             if not (job.document or set(self._inputs) - self.references.keys()):
-                raise JobError(f"tasks.{name}: 'nearest_examples' needs a column of text in the prompt, to be near to")
-            self.pool = Pool(self._examples, task.nearest_examples, kind.decoding.labels or (), fitting.embedder)
-        self._examples = as_turns(self.pool.examples if self.pool else self._examples, *self._around_example())
+                raise JobError(f"tasks.{name}: its examples need a column of text in the prompt, to be near to")
+            self.pool = Pool(self._examples, task.nearest_examples or 1, labels, fitting.embedder)
+        shown = self.pool.examples if self.pool and self.picks_examples else self._examples
+        self._examples = as_turns(shown, *self._around_example())
         self.places = {column: f"the column '{column}'" for column in whole}
         for template in reversed(templates):
             self.places |= {name: template.place_of(name) for name in template.names if name in self.columns}
@@ -166,8 +169,8 @@ class TemplatedTask(RowTask):
         return np.array([self.pool.pick(self._texts(row)).votes for row in rows], float) if self.pool else None
 
     def nearest_answer(self, row: Row) -> str | None:
-        shown = self._examples_for(row) if self.pool else ()
-        return shown[-1].assistant if shown else None
+        places = self.pool.pick(self._texts(row)).examples.tolist() if self.pool else []
+        return self.pool.examples[places[-1]].assistant if self.pool and places else None
 
     def _texts(self, row: Row) -> list[str]:
         """What an example would give as its `user` if it were this row, the likeliest first."""
@@ -182,7 +185,9 @@ class TemplatedTask(RowTask):
         return texts
 
     def _examples_for(self, row: Row) -> Sequence[Shot]:
-        return [self._examples[at] for at in self.pool.pick(self._texts(row)).examples] if self.pool else self._examples
+        if not (self.pool and self.picks_examples):
+            return self._examples
+        return [self._examples[at] for at in self.pool.pick(self._texts(row)).examples]
 
     @property
     def own_decoding(self) -> Decoding:
@@ -213,7 +218,7 @@ class TemplatedTask(RowTask):
             system=self._system.opening(values, ROW_TEXT) if self._system else None,
             context=self._context,
             guide=self._guide,
-            examples=[Shot(ROW_TEXT, ROW_TEXT)] if self.pool else self._examples,
+            examples=[Shot(ROW_TEXT, ROW_TEXT)] if self.picks_examples else self._examples,
             document=job.document and ROW_TEXT,
             earlier=[{"role": "user", "content": ROW_TEXT}] if job.messages else (),
             prompt=self._prompt.opening(values, ROW_TEXT),

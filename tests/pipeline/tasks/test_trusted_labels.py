@@ -9,6 +9,7 @@ import pytest
 
 from prefixflow.pipeline import JobError, plan_job, report_runs
 from prefixflow.pipeline.answers.calibration import Correction, centered_logs
+from prefixflow.pipeline.tasks.nearest import EMBEDDER
 from tests.tiny import save_model
 
 LABELS = ["rent", "river", "refund"]
@@ -124,3 +125,10 @@ def test_unsure_rows_get_the_second_models_label(make_job, run, tmp_path):
     assert (parts["first"]["accuracy"], parts["second"]["rows"]) == ((first["a"] == table["truth"]).mean(), 8)
     assert mixed.summary["metrics"]["a"]["accuracy"] == (results["a"] == table["truth"]).mean()
     assert "the mix" in report_runs(mixed.folder).read_text()
+
+
+def test_with_an_embedder_the_fixed_examples_vote(make_job, run, show):
+    task = TASK | {"examples": rows(9, seed=2).select(user="text", assistant="truth"), "calibration": rows(30, seed=1)}
+    plain, voted = (make_job(rows(20), tasks={"a": task | keys}) for keys in ({}, {"embedder": EMBEDDER}))
+    assert show(plain)["text"] == show(voted)["text"]
+    assert run(plain).summary["metrics"]["a"]["accuracy"] < 0.9 < run(voted).summary["metrics"]["a"]["accuracy"]
