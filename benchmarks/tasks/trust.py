@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("--label", required=True, help="the label column")
     parser.add_argument("--size", default="360M", choices=("135M", "360M", "1.7B"), help="of SmolLM2")
     parser.add_argument("--rows", type=int, default=700, help="of the test rows")
-    parser.add_argument("--below", type=float, default=0.75, help="for escalation")
+    parser.add_argument("--below", type=float, default=0.85, help="for escalation")
     parser.add_argument("--cache-dir", type=Path, default=Path("runs/scores"), help="keeps calibration's raw scores")
     given = parser.parse_args()
     model, train, test = _MODEL.format(given.size), pl.read_parquet(given.train), pl.read_parquet(given.test)

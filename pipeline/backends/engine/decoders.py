@@ -27,7 +27,7 @@ from prefixflow.pipeline.templates.template import to_json
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 _SPACING = re.compile(rf"({_JSON_STRING.pattern})|([,:])|\s+")
-_MARGIN = math.log(1000)
+_MARGIN = math.log(100)
 """A label that is this much less likely than the best is left out of a confidence."""
 _LEAST_LOGPROB = -9999.0
 """JSON has no minus infinity."""
