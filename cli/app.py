@@ -9,6 +9,7 @@ import typer
 
 from prefixflow.cli.cache import cache
 from prefixflow.cli.compare import compare
+from prefixflow.cli.diff import diff
 from prefixflow.cli.doctor import doctor
 from prefixflow.cli.exits import skip_teardown
 from prefixflow.cli.init import init
@@ -17,6 +18,8 @@ from prefixflow.cli.report import report
 from prefixflow.cli.run import run
 from prefixflow.cli.schedule import schedule
 from prefixflow.cli.schema import schema
+from prefixflow.cli.show import show
+from prefixflow.cli.status import status
 from prefixflow.cli.terminal import set_up_streams
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
@@ -31,6 +34,9 @@ app = typer.Typer(
 app.command()(init)
 app.command()(run)
 app.command()(plan)
+app.command()(show)
+app.command()(diff)
+app.command()(status)
 app.command()(compare)
 app.command()(report)
 app.add_typer(cache, name="cache")

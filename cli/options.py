@@ -5,6 +5,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 JobPath = Annotated[str, Argument(metavar="JOB", help="A YAML job file, or a table with a prompt or messages column.")]
+RunPath = Annotated[str, Argument(metavar="RUN", help="A run folder or URL, finished or not.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Output = Annotated[
     str | None,
     Option("-o", "--output", metavar="DIR", help="The run folder or URL. Default: runs/<job name>-<fingerprint>."),
@@ -24,6 +26,7 @@ Separator = Annotated[
 ]
 Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet to read, if the workbook has several.")]
 Limit = Annotated[int | None, Option(metavar="N", help="Use only the first N rows.")]
+Sample = Annotated[int | None, Option(metavar="N", help="Use only N rows, picked by a fixed seed.")]
 MaxTokens = Annotated[int | None, Option(metavar="N", help="The most tokens in an answer.")]
 Raw = Annotated[bool, Option("--raw", help="Send a table's prompt column as written, with no chat template.")]
 Date = Annotated[

@@ -1,7 +1,7 @@
 """What a run prints when it ends: its first results, what was saved, and where the results are."""
 
-import json
 import math
+import shlex
 from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
@@ -11,9 +11,12 @@ import pyarrow.parquet as pq
 from rich.table import Column
 
 from prefixflow.cli.prices import print_server
-from prefixflow.cli.terminal import print_errors, print_figures, print_table, print_text, share, shorten
+from prefixflow.cli.terminal import as_text, print_errors, print_figures, print_table, print_text, share, shorten
 from prefixflow.pipeline import RunResult
+from prefixflow.pipeline.prices.bills import money
+from prefixflow.pipeline.report.choices import own_cost
 from prefixflow.pipeline.report.escalation import HEADER, escalation_rows
+from prefixflow.pipeline.results.result import accuracies
 from prefixflow.pipeline.tables.arrow import python_rows
 from prefixflow.pipeline.urls import Url
 
@@ -48,6 +51,14 @@ def print_outcome(result: RunResult) -> None:
     print_text(f"Results: {result.results_path}")
     for file in result.exports:
         print_text(f"Exported: {file}")
+    _print_next_steps(result)
+
+
+def _print_next_steps(result: RunResult) -> None:
+    run, summary = shlex.quote(str(result.folder)), result.summary
+    looks = ["--failed"] * bool(summary["failed_rows"]) + ["--wrong"] * any(a < 1 for a in accuracies(summary).values())
+    steps = [f"prefixflow show {run} {flag}".strip() for flag in looks or [""]]
+    print_text("\n  ".join(["Next:", *steps, f"prefixflow report {run}"]))
 
 
 def _print_first_rows(path: Path | Url) -> None:
@@ -58,19 +69,13 @@ def _print_first_rows(path: Path | Url) -> None:
         # The id, the kept columns and the answers lie between the row number and the status.
         names = [*takewhile(lambda name: name != "status", row), "error"]
         cells = [
-            (name, shorten(_shown(row[name])))
+            (name, shorten(as_text(row[name])))
             for name in names
             if name not in ("run_id", "row")
             and not name.endswith(("_finish_reason", "_sources"))
             and row[name] is not None
         ]
         print_table(f"Row {row['row']}", cells, [Column(style="cyan", overflow="fold"), Column(overflow="fold")])
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
 
 
 def _print_quality(task: str, metrics: Mapping[str, Any]) -> None:
@@ -119,5 +124,13 @@ def _print_savings(summary: Mapping[str, Any]) -> None:
                 f"{seconds['total']:,.1f}",
                 f"{seconds['engine']:,.1f} {busy}",
             ),
+            *_cost(summary),
         ],
     )
+
+
+def _cost(summary: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    if (cost := own_cost(summary, None)) is None or not summary["rows"]:
+        return []
+    each, month = map(money, cost.scaled(summary["rows"]))
+    return [("cost", money(cost.usd), cost.name), ("  for 1,000 rows", each, ""), ("  for 30 such nights", month, "")]

@@ -22,7 +22,7 @@ SHOWN_LINES = 20
 
 def plan(
     job: options.JobPath,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: options.Json = False,
     show: Annotated[
         int | None, typer.Option(metavar="ROW", help="Print this row's prompts as the model gets them. 0 is the first.")
     ] = None,
@@ -33,6 +33,7 @@ def plan(
     separator: options.Separator = None,
     sheet: options.Sheet = None,
     limit: options.Limit = None,
+    sample: options.Sample = None,
     max_tokens: options.MaxTokens = None,
     raw: options.Raw = False,
     date: options.Date = None,
@@ -46,7 +47,7 @@ def plan(
     """Count a job's tokens, its reuse and its cost, without loading weights."""
     given = options.given(model=model, input=input, limit=limit, max_tokens=max_tokens, raw=raw, date=date, cache=cache)
     given |= options.given(cache_dir=cache_dir, device=device, dtype=dtype, price=price, hourly_price=hourly_price)
-    given |= options.given(server=server, encoding=encoding, separator=separator, sheet=sheet)
+    given |= options.given(sample=sample, server=server, encoding=encoding, separator=separator, sheet=sheet)
     with exit_on_signal(), exit_on_error():
         from prefixflow.pipeline import plan_job
 
@@ -76,6 +77,8 @@ def _print_plan(planned: Mapping[str, Any]) -> None:
         [(task["task"], _requests(task), f"{task['prompt_tokens']:,}") for task in planned["tasks"]],
         [Column("task"), Column("requests", justify="right"), Column("prompt tokens", justify="right")],
     )
+    for task in (task for task in planned["tasks"] if "examples" in task):
+        print_text("Examples of {task}: {examples:,} are used, and {examples_left_out:,} left out.\n".format(**task))
     _print_tree(planned["tree"])
     if footprint := planned["footprint"]:
         print_text(f"{_path(footprint)}\n{_memory(footprint, planned['kv_bytes'])}\n")

@@ -3,11 +3,12 @@
 from typing import Annotated
 
 import typer
+from rich.table import Column
 
 from prefixflow.cli import options
 from prefixflow.cli.exits import exit_on_error, exit_on_signal
 from prefixflow.cli.prices import print_prices
-from prefixflow.cli.terminal import print_text
+from prefixflow.cli.terminal import print_table, print_text
 
 
 def report(
@@ -24,8 +25,12 @@ def report(
     with exit_on_signal(), exit_on_error():
         from prefixflow.pipeline.commands.report import report_anywhere
         from prefixflow.pipeline.job.options import Pricing
+        from prefixflow.pipeline.prices.bills import money
 
         pricing = Pricing.of(**options.given(price=price, hourly_price=hourly_price))
-        page, costs = report_anywhere(runs, output, pricing)
-    print_prices(costs["prices"])
+        page, priced, (rows, choices) = report_anywhere(runs, output, pricing)
+    print_prices(priced["prices"])
+    if choices:
+        columns = [Column(), *(Column(name, justify="right") for name in ("this run", "1,000 rows", "30 nights"))]
+        print_table("Cost", [(each.name, *map(money, (each.usd, *each.scaled(rows)))) for each in choices], columns)
     print_text(f"Report: {page}")

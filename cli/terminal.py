@@ -1,6 +1,7 @@
 """Printing that treats a user's text as text: never as markup, never as terminal escapes."""
 
 import io
+import json
 import logging
 import os
 import re
@@ -20,6 +21,20 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def printable_json(text: str) -> str:
+    """JSON itself escapes only some of them."""
+    is_plain = text.isascii() and "\x7f" not in text
+    return text if is_plain else _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
 
 
 def shorten(text: str, length: int = 240) -> str:

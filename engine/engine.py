@@ -119,10 +119,8 @@ class Engine:
         )
         self._scheduler.admission.longest = self._rotary_switch
         self._scheduler.admission.most_states = most_states
-        if prefixes and share and most_states is not None:
-            logger.warning("A model with recurrent layers shares prefixes within a run, but stores none for the next.")
-        elif setup and share and prefixes:
-            self._scheduler.admission.prefixes = PrefixMover(setup.pool, prefixes)
+        self._share = share
+        self.use_prefixes(prefixes)
         sampler = Sampler(checked_native_picker()) if self.attention == "native" else Sampler()
         self._loop = StepLoop(self._scheduler, setup.runner, sampler, self._counts) if setup else None
 
@@ -165,6 +163,15 @@ class Engine:
     def is_stalled(self) -> bool:
         """Whether held KV has to be released before anything more can run."""
         return self._scheduler.is_stalled and not self._plain_queue
+
+    def use_prefixes(self, prefixes: PrefixStore | None) -> None:
+        """In place of the store that it has."""
+        admission = self._scheduler.admission
+        admission.prefixes = None
+        if prefixes and self._share and admission.most_states is not None:
+            logger.warning("A model with recurrent layers shares prefixes within a run, but stores none for the next.")
+        elif prefixes and self._share and self._setup:
+            admission.prefixes = PrefixMover(self._setup.pool, prefixes)
 
     def request(self, id: int, prompt: Sequence[int], sampling: Sampling = GREEDY) -> Request:
         """A request for free text that ends at any of the model's end tokens."""

@@ -51,7 +51,11 @@ def ending_parts(model: Model) -> Parts:
 def job_keys(job: Job) -> dict[str, Any]:
     """Without their defaults, so that a key added by a later release changes no fingerprint."""
     left_out: dict[str, Any] = dict.fromkeys(_RESOLVED, True) | {"tasks": {"__all__": _OF_A_TASK}}
-    return job.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
+    keys = job.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
+    for task in keys.get("tasks", {}).values():
+        if task.get("calibration") is None:  # pydantic keeps the default of a key that has its own serializer.
+            task.pop("calibration", None)
+    return keys
 
 
 def job_parts(job: Job, options: Options) -> Parts:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
 
@@ -11,9 +11,21 @@ from prefixflow.pipeline.records import Answer
 Item = TypeVar("Item")
 
 
+def _screen() -> TextIO | None:
+    """Where someone watches. A notebook shows standard error as a fault."""
+    return sys.stderr if sys.stderr.isatty() else sys.stdout if "ipykernel.zmqshell" in sys.modules else None
+
+
 def _style() -> dict[str, Any]:
     """A log file gets a line now and then, not ten a second."""
-    return {"dynamic_ncols": True, "smoothing": 0, "miniters": 0, "mininterval": 0.2 if sys.stderr.isatty() else 30}
+    screen = _screen()
+    return {"file": screen, "dynamic_ncols": True, "smoothing": 0, "miniters": 0, "mininterval": 0.2 if screen else 30}
+
+
+def glimpse(line: str) -> None:
+    """For someone who watches. It may quote a row, so no log gets it."""
+    if screen := _screen():
+        tqdm.write("".join(c if c.isprintable() else " " for c in line), screen)
 
 
 def counting(items: Iterable[Item], label: str, unit: str, total: int | None = None) -> Iterable[Item]:
@@ -22,15 +34,15 @@ def counting(items: Iterable[Item], label: str, unit: str, total: int | None = N
 
 
 class AnswerBar:
-    """Rows answered, tokens a second, the share of prompt tokens reused, and the time left."""
+    """Rows answered, the time left, how they fare, tokens a second, and the share of prompt tokens reused."""
 
     def __init__(self, total: int, done: int, unit: str) -> None:
-        shape = "{desc}: {percentage:3.0f}%|{bar}| {n:,}/{total:,} {unit}{postfix}, {remaining} left"
+        shape = "{desc}: {percentage:3.0f}%|{bar:10}| {n:,}/{total:,} {unit}, {remaining} left{postfix}"
         self._bar = tqdm(desc="Answering", total=total, initial=done, unit=unit, bar_format=shape, **_style())
         self._prompt = self._cached = self._forward = 0
         self._usd = 0.0
 
-    def add(self, forward_tokens: int, finished: Sequence[Answer]) -> None:
+    def add(self, forward_tokens: int, finished: Sequence[Answer], news: str) -> None:
         self._prompt += sum(answer.prompt_tokens for answer in finished)
         self._cached += sum(answer.cached_tokens for answer in finished)
         self._forward += forward_tokens
@@ -38,7 +50,7 @@ class AnswerBar:
         reused = self._cached / max(self._prompt, 1)
         self._usd += sum(answer.usd or 0 for answer in finished)
         spent = f", ${self._usd:,.4f} so far" if self._usd else ""
-        self._bar.set_postfix_str(f"{rate:,.0f} tokens/s computed, {reused:.0%} reused{spent}", refresh=False)
+        self._bar.set_postfix_str(f"{news}{rate:,.0f} tokens/s, {reused:.0%} reused{spent}", refresh=False)
         self._bar.update(sum(not answer.is_follow_up for answer in finished))
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """A file or folder in an object store, through pyarrow's file systems, or a database's address."""
 
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -86,6 +87,11 @@ class Url:
     def is_file(self) -> bool:
         store, path = self._resolve()
         return store.get_file_info(path).type == FileType.File
+
+    def age(self) -> float:
+        """The seconds since the file was written, by this machine's clock."""
+        store, path = self._resolve()
+        return time.time() - (store.get_file_info(path).mtime_ns or 0) / 1e9
 
     def names(self, recursive: bool = False) -> list[str]:
         """What is in this folder, if there is one. A folder's name ends with a slash."""

@@ -1,6 +1,7 @@
 """Which back end answers each task."""
 
 import datetime
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
@@ -24,12 +25,40 @@ _OF_THE_ENGINE = ("device", "dtype", "attention", "kv_memory", "isolate", "worke
 _PROBE = [{"role": "user", "content": "?"}]
 
 
+class Kept:
+    """Models that stay loaded from run to run, one for each name."""
+
+    def __init__(self) -> None:
+        self._backends: dict[tuple[str, Path], tuple[object, EngineBackend]] = {}
+
+    def backend(
+        self, name: tuple[str, Path], made_from: object, options: Options, read: Callable[[], Checkpoint]
+    ) -> Backend:
+        before, backend = self._backends.get(name, (None, None))
+        if backend and before == made_from and all(folder.is_current() for folder in backend.model.folders):
+            return backend
+        if backend:
+            backend.close()
+        self._backends[name] = made_from, (backend := EngineBackend(read(), options, partial(self._free_card, options)))
+        return backend
+
+    def close(self) -> None:
+        for _, backend in self._backends.values():
+            backend.close()
+
+    def _free_card(self, options: Options) -> None:
+        """Without `kv_memory`, an engine takes all of a card's memory."""
+        for _, backend in self._backends.values():
+            if backend.model.device != "cpu" and not options.kv_memory:
+                backend.close()
+
+
 def choose_backends(
-    job: Job, options: Options, tasks: TaskGraph, date: datetime.date, *, is_own_model: bool
+    job: Job, options: Options, tasks: TaskGraph, date: datetime.date, kept: Kept | None, *, is_own_model: bool
 ) -> dict[str, Backend]:
     """By task. Tasks with one model get one object. Unless `is_own_model`, a batch file's lines named the model."""
     asked = job.template_date or ("run" if tasks.uses_date else _TEMPLATE_DATE)
-    local = partial(_local, options=options, date=date, today=None if asked == "run" else asked)
+    local = partial(_local, options=options, date=date, today=None if asked == "run" else asked, kept=kept)
 
     @cache
     def backend(own_name: str | None, server: Server | None) -> Backend:
@@ -70,9 +99,22 @@ def _place(job: Job, options: Options, name: str) -> tuple[str | None, Server | 
 
 
 def _local(
-    name: str, folder: Path, job: Job, options: Options, date: datetime.date, today: datetime.date | None
+    name: str,
+    folder: Path,
+    job: Job,
+    options: Options,
+    date: datetime.date,
+    today: datetime.date | None,
+    kept: Kept | None,
 ) -> Backend:
-    return EngineBackend(Checkpoint.read(name, folder, job, options, date, today), options)
+    read = partial(Checkpoint.read, name, folder, job, options, date, today)
+    if kept is None:
+        return EngineBackend(read(), options)
+    keys = job.model_dump(include={*_OF_THE_JOBS_MODEL, "chat_template_options"})
+    keys |= options.model_dump(include={*_OF_THE_ENGINE, "raw"}) | {"shares": options.cache != "off"}
+    return kept.backend(
+        (name, folder), (keys, date, today, options.model in (None, job.model) or not job.revision), options, read
+    )
 
 
 def _check_options(options: Options, servers: list[Server | None]) -> None:

@@ -104,7 +104,7 @@ def compare_job(
     }
     folder.drop_report()
     write_json(folder.figures, comparison)  # Two long runs must not be lost to a fault in the report.
-    _, costs = write_report([folder.on], path, pricing, comparison)
+    _, costs, _ = write_report([folder.on], path, pricing, comparison)
     return write_json(folder.figures, comparison | costs)
 
 

@@ -18,6 +18,7 @@ _SAMPLE_ROWS = 1000
 _MOST_LABELS = 20
 _SHORT = 60
 """The most characters in an id or a label."""
+_SHORT_TEXT = 1000
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|key|path|number))\s*$|[a-z]I[dD]$")
 _LABEL_NAME = re.compile(r"label|class|categor|topic|kind|type|intent|sentiment", re.IGNORECASE)
 
@@ -33,6 +34,9 @@ class Guesses:
     """Whether a column named `prompt` holds text, rather than a prompt's number, say."""
     expected: str | None
     labels: list[str]
+    candidates: dict[str, list[str]]
+    """Where no column is clearly that of the labels: those that could be, with their values."""
+    is_short: bool
 
 
 def guess(table: Table) -> Guesses:
@@ -45,14 +49,19 @@ def guess(table: Table) -> Guesses:
     texts = {name: found for name, found in values.items() if all(isinstance(value, str) for value in found)}
     if messages:  # A short text beside a conversation is no document.
         texts = {name: found for name, found in texts.items() if not _are_short(found)}
-    document = max(texts, key=lambda name: (not _ID_NAME.search(name), sum(map(len, texts[name]))), default=None)
+    document = max(
+        texts,
+        key=lambda name: (not _ID_NAME.search(name), not _is_json(texts[name]), sum(map(len, texts[name]))),
+        default=None,
+    )
 
     short = {name: found for name, found in values.items() if name != document and _are_short(found)}
     unique = [name for name, found in short.items() if len(set(found)) == len(rows)]
     id = next((name for name in [*filter(_ID_NAME.search, unique), *table.names[:1]] if name in unique), None)
     few = [name for name, found in short.items() if name != id and _may_be_labels(name, found)]
-    choices = ((name, _labels(table, name)) for name in sorted(few, key=lambda name: not _LABEL_NAME.search(name)))
-    expected, labels = next((choice for choice in choices if len(choice[1]) > 1), (None, []))
+    choices = {name: labels for name in few if len(labels := _labels(table, name)) > 1}
+    named = list(filter(_LABEL_NAME.search, choices))
+    expected = named[0] if len(named) == 1 else None
     return Guesses(
         id=id,
         document=document,
@@ -62,7 +71,9 @@ def guess(table: Table) -> Guesses:
             isinstance(value, str) for name in values if template_name(name) == "prompt" for value in values[name]
         ),
         expected=expected,
-        labels=labels,
+        labels=choices[expected] if expected else [],
+        candidates={} if expected else choices,
+        is_short=document is not None and max(map(len, texts[document])) <= _SHORT_TEXT,
     )
 
 
@@ -92,6 +103,10 @@ def _last_roles(rows: list[Row], name: str) -> set[str]:
             if isinstance(turns := row.nested(name), list) and turns:
                 roles.append(check_messages(turns, name)[-1]["role"])
     return set(roles) if 2 * len(roles) > len(rows) else set()
+
+
+def _is_json(texts: list[str]) -> bool:
+    return all(text.startswith(("{", "[")) and text.endswith(("}", "]")) for text in texts)
 
 
 def _are_short(values: list[Any]) -> bool:

@@ -118,22 +118,33 @@ def _lines(table: Table, input: str, model: str | None, reading: dict[str, Any])
 def _tasks(guesses: Guesses) -> Iterator[str]:
     if not (guesses.document or guesses.messages):
         raise JobError("no column holds text or conversations in its first rows, so there is nothing to ask about")
-    yield "system: You read carefully and answer briefly."
-    if guesses.document:
-        yield _key("document", guesses.document, "stands before each prompt, and is computed once for all tasks")
-        yield _key("long_documents", "map_reduce", "a text that does not fit the window is read in parts")
+    subject = "conversation" if guesses.messages else "text"
+    prompt = f"Which label fits the {subject} above?"
+    if guesses.expected and guesses.is_short and guesses.document and not guesses.messages:
+        yield "system: Classify the user's text."
+        prompt = _scalar(f"{{{{ {template_name(guesses.document)} }}}}")
+    else:
+        yield "system: You read carefully and answer briefly."
+        if guesses.document:
+            yield _key("document", guesses.document, "stands before each prompt, and is computed once for all tasks")
+            yield _key("long_documents", "map_reduce", "a text that does not fit the window is read in parts")
     if guesses.messages:
         yield _key("messages", guesses.messages, "the turns before each prompt")
-    subject = "conversation" if guesses.messages else "text"
     yield "tasks:  # each becomes a column of the results; a prompt may place a column as {{ name }}"
     if guesses.expected:
         yield "  predicted_label:"
-        yield f"    prompt: Which label fits the {subject} above?"
+        yield f"    prompt: {prompt}"
         yield f"    labels: {_list(guesses.labels)}"
         yield "    " + _key("expected", guesses.expected, "the right answers, for the accuracy")
+        return
     yield "  short_summary:"
     yield f"    prompt: Summarize the {subject} above in one sentence."
     yield "    max_tokens: 60"
+    if guesses.candidates:
+        yield "  # If one of these columns holds right labels, keep the task below with that column's two lines."
+        yield f"  # predicted_label:\n  #   prompt: {prompt}"
+    for column, labels in guesses.candidates.items():
+        yield f"  #   expected: {_scalar(column)}\n  #   labels: {_list(labels)}"
 
 
 def _can_be_kept(column: str) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from prefixflow.pipeline.advice.warnings import job_warnings, price_warnings
+from prefixflow.pipeline.backends.choosing import Kept
 from prefixflow.pipeline.caches.result_cache import ResultCache
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.options import Options, Pricing
@@ -99,7 +100,12 @@ def plan_job(
     Raises:
         JobError: The job, its input or an option is wrong.
     """
-    given, pricing = Options.of(**options), Pricing.of(price=price, hourly_price=hourly_price)
+    return make_plan(job, Options.of(**options), Pricing.of(price=price, hourly_price=hourly_price), show)
+
+
+def make_plan(
+    job: Job | str | Path, given: Options, pricing: Pricing, show: int | None, kept: Kept | None = None
+) -> Plan:
     prices = load_prices(pricing.price, datetime.datetime.now(datetime.UTC))
     if pricing.hourly_price and not prices:
         logger.warning("plan has no measured seconds to price: add --price for a break-even time, or use compare.")
@@ -108,7 +114,7 @@ def plan_job(
     # A batch file may name a provider's model, which unlike a hub's has no owner in its name.
     has_model = not prices or checked.has_own_model or "/" in (job.model or "")
     stand_in = Model(name="", version="", chat=next(iter(chats.values()), ProviderChat(RoughTokenizer(), checked.date)))
-    backends = checked.backends() if has_model else {}
+    backends = checked.backends(kept) if has_model else {}
     models = models_of(backends) or dict.fromkeys(checked.tasks.names, stand_in)
     builder = checked.builders(models)[0]
     prompts = None if show is None else _prompts_of(builder, show)
@@ -139,6 +145,7 @@ def plan_job(
         priced.append(entry)
         warnings += price_warnings(billed, each)
 
+    examples = {task.name: dict(task.example_counts) for task in checked.tasks}
     return Plan(
         rows=counts.rows,
         requests=counts.requests.total(),
@@ -150,7 +157,7 @@ def plan_job(
         server=expected,
         tokenizer=builder.model.counted_by if has_model else "tiktoken" if chats else "estimate",
         layout=job.chosen_layout if job.tasks else None,
-        tasks=[_task(name, counts) for name in checked.tasks.names],
+        tasks=[_task(name, counts) | examples[name] for name in checked.tasks.names],
         tree=plan.tree if len(left.length) and (footprint is None or footprint.shares) else [],
         footprint=asdict(footprint) if footprint else None,
         kv_bytes=kv_bytes(traffic, footprint) if footprint else None,

@@ -8,7 +8,7 @@ from typing import Any
 
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.options import Pricing
-from prefixflow.pipeline.report.page import write_report
+from prefixflow.pipeline.report.page import Costs, write_report
 from prefixflow.pipeline.store.folder import RunFolder
 from prefixflow.pipeline.store.mirror import Mirror
 from prefixflow.pipeline.templates.paths import locate
@@ -39,7 +39,7 @@ def report_runs(
 
 def report_anywhere(
     runs: Sequence[str | Path | Url], output: str | Path | None, pricing: Pricing
-) -> tuple[Path | Url, dict[str, Any]]:
+) -> tuple[Path | Url, dict[str, Any], Costs]:
     """`write_report`, for folders and URLs alike."""
     today = datetime.date.today()
     places = [locate(run, today) for run in runs]
@@ -50,14 +50,14 @@ def report_anywhere(
         urls = [place for place in [*places, target] if isinstance(place, Url)]
         copies = {url: Path(scratch, str(number)) for number, url in enumerate(urls)}
         folders = [_download(place, copies[place]) if isinstance(place, Url) else place for place in places]
-        page, costs = write_report(folders, copies[target] if isinstance(target, Url) else target, pricing)
+        page, prices, costs = write_report(folders, copies[target] if isinstance(target, Url) else target, pricing)
         for url, copy in copies.items():
             if page.parent == copy:
                 with url.reaching("write to"):
                     for file in (RunFolder(copy).costs, page):
                         (url / file.name).upload(file)
-                return url / page.name, costs
-        return page, costs
+                return url / page.name, prices, costs
+        return page, prices, costs
 
 
 def _download(run: Url, copy: Path) -> Path:

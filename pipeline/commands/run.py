@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from prefixflow.pipeline.backends.choosing import Kept
 from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.results.result import RunResult
@@ -26,7 +27,11 @@ def run_job(job: Job | str | Path, output: str | Path | None = None, **options: 
         JobError: The job, its input or an option is wrong.
         RunError: The run could not finish.
     """
-    with open_run(job, Options.of(output=output, **options)) as run:
+    return run_to_end(job, Options.of(output=output, **options))
+
+
+def run_to_end(job: Job | str | Path, options: Options, kept: Kept | None = None) -> RunResult:
+    with open_run(job, options, kept=kept) as run:
         for round_index, shard in run.shards():
             retrying(partial(run.answer, round_index, shard))
         return run.finish()

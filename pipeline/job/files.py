@@ -70,36 +70,42 @@ class JobFiles:
 
     def rows(self, name: str, key: str, needed: Sequence[str], optional: Sequence[str] = ()) -> list[dict[str, Any]]:
         """A small table, whole."""
-        table, name = self._table(name, key)
+        table, name = self.open(name, key)
         if not all(column in table for column in needed):
             raise JobError(f"{key}: {name} needs the columns {', '.join(needed)}; it has: {', '.join(table.names)}")
         return self._rows(table, name, key, [*needed, *optional])
 
     def table(self, given: Any, key: str, columns: Sequence[str]) -> tuple[Table, str]:
-        """A file or a table in memory that has these columns, and what messages call it."""
-        table, name = self._table(given, key) if isinstance(given, str) else (Table(given, self._folder), "the table")
+        """One that has these columns, and what messages call it."""
+        table, name = self.open(given, key)
         if missing := [column for column in columns if column not in table]:
             raise JobError(f"{key}: {name} lacks the column '{missing[0]}'; it has: {', '.join(table.names)}")
-        self.digests |= dict.fromkeys(table.paths or [Path(f"<{key}>")], table.digest(columns))
+        self.remember(table, key, columns)
         return table, name
 
-    def whole_table(self, name: str, key: str, limit: int) -> list[dict[str, Any]]:
-        """The first rows, with every column, for a template."""
-        table, name = self._table(name, key)
-        untyped = [field.name for field in table.schema_of(table.names) if is_untyped(field)]
-        return [as_untyped(row, untyped) for row in self._rows(table, name, key, table.names, limit)]
-
-    def _table(self, name: str, key: str) -> tuple[Table, str]:
+    def open(self, given: Any, key: str) -> tuple[Table, str]:
+        """A file or a table in memory. Whoever reads it must `remember` it."""
+        if not isinstance(given, str):
+            return Table(given, self._folder), "the table"
         try:
-            return Table(name, self._folder, self.day), str(locate(name, self.day))
+            return Table(given, self._folder, self.day), str(locate(given, self.day))
         except JobError as error:
             message = f"{str(error).rstrip('.')}. {_INPUT_ONLY}" if "(or --" in str(error) else error
             raise type(error)(f"{key}: {message}") from None
 
+    def remember(self, table: Table, key: str, columns: Sequence[str]) -> None:
+        self.digests |= dict.fromkeys(table.paths or [Path(f"<{key} {len(self.digests)}>")], table.digest(columns))
+
+    def whole_table(self, name: str, key: str, limit: int) -> list[dict[str, Any]]:
+        """The first rows, with every column, for a template."""
+        table, name = self.open(name, key)
+        untyped = [field.name for field in table.schema_of(table.names) if is_untyped(field)]
+        return [as_untyped(row, untyped) for row in self._rows(table, name, key, table.names, limit)]
+
     def _rows(
         self, table: Table, name: str, key: str, columns: Sequence[str], limit: int | None = None
     ) -> list[dict[str, Any]]:
-        self.digests |= dict.fromkeys(table.paths, table.digest(columns))
+        self.remember(table, key, columns)
         rows = []
         for row in read_rows(table.batches(columns, limit), columns):
             try:

@@ -9,7 +9,7 @@ from pydantic_core import core_schema
 from prefixflow.pipeline.job.caching import DURATION, Sensitive
 from prefixflow.pipeline.job.server import Server
 from prefixflow.pipeline.job.spec import Job
-from prefixflow.pipeline.job.task import Task
+from prefixflow.pipeline.job.task import ExampleTable, Task
 
 _TEXT = {"type": ["string", "number", "boolean"]}
 """An editor takes `007` for a number, where a job file's reader keeps the text."""
@@ -21,12 +21,13 @@ _SHORT_FORMS: dict[tuple[str, str], list[JsonSchemaValue]] = {
         {"type": "array", "items": {"anyOf": [_TEXT, {"type": "object", "additionalProperties": _TEXT}]}},
     ],
     ("Job", "cache_ttl"): [{"type": "string", "pattern": rf"^\s*(?:{DURATION.pattern})\s*$"}],
+    ("Task", "examples"): [{"type": "object", "required": ["table"]}],
     ("Job", "normalize"): [{"type": "boolean"}],
     ("Job", "semantic_cache"): [{"type": "boolean"}],
 }
 """Of a model's key, beside its own type."""
 _ONE_FOR_A_LIST = {"stop", "normalize", "cache_ignore", "patterns", "url"}
-_SHORT_MODELS: dict[type, list[JsonSchemaValue]] = {Task: [_TEXT]}
+_SHORT_MODELS: dict[type, list[JsonSchemaValue]] = {Task: [_TEXT], ExampleTable: [{"type": "string"}]}
 _SHORT_MODELS |= {model: [{"type": "string"}, _TEXTS] for model in (Sensitive, Server)}
 _IN_A_FILE: dict[str, JsonSchemaValue] = {
     "input": {"anyOf": [_TEXT, _TEXTS, {"type": "null"}]},

@@ -51,6 +51,7 @@ class Options(_Flags, ReadingSettings):
     """A line ahead of every prompt on a server, so that nothing that it has cached is hit."""
     input: Any = None
     limit: Annotated[int, Field(ge=0)] | None = None
+    sample: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
     raw: bool = False
     date: datetime.date | None = None
@@ -96,6 +97,12 @@ class Options(_Flags, ReadingSettings):
             raise ValueError("--device mps takes one worker, without Ray")
         if self.uses_ray and self.isolate == "off":
             raise ValueError("--isolate off cannot go with --workers or --ray-address: each Ray worker is a process")
+        return self
+
+    @model_validator(mode="after")
+    def _rows_are_picked_one_way(self) -> Self:
+        if self.sample and self.limit is not None:
+            raise ValueError("--limit takes the first rows and --sample takes rows at random: pass one of them")
         return self
 
     @model_validator(mode="after")

@@ -129,6 +129,7 @@ class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, 
     def file_names(self) -> list[str]:
         """The files that it names, beside its input."""
         named = [name for task in self.tasks.values() for name in attrgetter(*FILE_KEYS)(task)]
+        named += [each.table for task in self.tasks.values() for each in task.example_tables]
         return [name for name in (self.context, *named) if isinstance(name, str)]
 
     @property

@@ -13,7 +13,6 @@ from pydantic import (
     PositiveInt,
     SerializeAsAny,
     SerializerFunctionWrapHandler,
-    TypeAdapter,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     field_serializer,
@@ -51,15 +50,25 @@ def _schema_of(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     return value if isinstance(value, ClassSchema) else validate(path_as_text(value))
 
 
-def _example_rows(value: Any) -> Any:
-    """A table in memory as its rows. Each is checked here, so that a fault is not reported against `str` as well."""
+def _examples(value: Any) -> Any:
+    """Each is checked here, so that a fault is not reported against `str` as well."""
     if isinstance(value, str | Path):
         return str(value)
     if isinstance(value, list | tuple):
-        return _EXAMPLES.validate_python(value)
-    table = to_arrow(value)
-    columns = [name for name in table.column_names if name in Example.model_fields]
-    return _EXAMPLES.validate_python(table.select(columns).to_pylist())
+        return list(map(_listed, value))
+    if isinstance(value, Mapping) and "table" in value:
+        return [_listed(value)]
+    if Example.model_fields.keys() <= set((table := to_arrow(value)).column_names):
+        return list(map(_listed, table.select(list(Example.model_fields)).to_pylist()))
+    return [_listed(table)]
+
+
+def _listed(value: Any) -> "Example | ExampleTable":
+    if isinstance(value, Example | ExampleTable):
+        return value
+    if isinstance(value, Mapping):
+        return ExampleTable(**value) if "table" in value else Example(**value)
+    return ExampleTable(table=value)
 
 
 def _items(value: Any) -> Any:
@@ -71,10 +80,10 @@ def _items(value: Any) -> Any:
     return to_arrow(value).to_pylist()
 
 
-def _known_rows(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+def _name_or_table(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     if value is None or isinstance(value, str | Path | int | float):
         return validate(path_as_text(value))
-    return to_arrow(pa.Table.from_pylist(value) if isinstance(value, list) else value)
+    return to_arrow(value)
 
 
 def stored_name(value: Any, serialize: SerializerFunctionWrapHandler) -> Any:
@@ -92,7 +101,13 @@ class Example(Settings):
     """Text, a label, a list of labels, or a JSON value."""
 
 
-_EXAMPLES = TypeAdapter(list[Example])
+class ExampleTable(Settings):
+    table: Annotated[SerializeAsAny[str], WrapValidator(_name_or_table)]
+    user: str | None = None
+    assistant: str | None = None
+    """These two name its columns, if they are neither `user` and `assistant` nor the input's."""
+
+    _store_files = field_serializer("table", mode="wrap", when_used="json")(stored_name)
 
 
 class Escalation(Settings):
@@ -109,18 +124,20 @@ class Task(SamplingSettings, ThinkingSettings, FittingSettings):
     model: PathText | None = None
     """Another model than the job's. Without a `server` of its own, it runs here."""
     server: Server | None = None
-    examples: Annotated[list[Example] | str, BeforeValidator(_example_rows)] = Field(default_factory=list)
-    """Worked examples, the same for every row: a list, or a table with the columns `user` and `assistant`."""
+    examples: Annotated[list[Example | ExampleTable] | str, BeforeValidator(_examples)] = Field(default_factory=list)
+    """Worked examples: a table with the input's columns or `user` and `assistant`, or a list of tables and pairs."""
     examples_per_label: PositiveInt | None = None
-    """Show only this many examples of each label."""
+    """Show only this many of each label from the tables of examples."""
     nearest_examples: PositiveInt | None = None
     """Show each row so many of the examples: those near it, picked so that rows still share them."""
     labels: Annotated[Any, BeforeValidator(_label_list)] = None
     """Makes it a classification: a list, `label: description` pairs, or a file."""
     scores: bool = False
     """Score every label, not only find the best."""
-    calibration: Annotated[SerializeAsAny[str | None], WrapValidator(_known_rows)] = None
+    calibration: Annotated[SerializeAsAny[str | None], WrapValidator(_name_or_table)] = None
     """Corrects the model's lean: a table of rows with known labels, `balanced`, or a run's calibration.json."""
+    calibration_rows: Annotated[int, Field(ge=10)] | None = None
+    """Fit on only so many of that table's rows, picked at random."""
     escalate: Escalation | None = None
     """Asks another model where the confidence is low."""
     multiple: bool = False
@@ -137,6 +154,12 @@ class Task(SamplingSettings, ThinkingSettings, FittingSettings):
     """A Jinja expression over columns and other tasks' answers. Where it is false, the task is left out."""
 
     _store_files = field_serializer(*FILE_KEYS, mode="wrap", when_used="json")(stored_name)
+
+    @property
+    def example_tables(self) -> list[ExampleTable]:
+        if isinstance(self.examples, str):
+            return [ExampleTable(table=self.examples)]
+        return [each for each in self.examples if isinstance(each, ExampleTable)]
 
     @property
     def has_known_rows(self) -> bool:
@@ -164,6 +187,7 @@ class Task(SamplingSettings, ThinkingSettings, FittingSettings):
                 (self.calibration is not None or self.escalate) and (not is_choice or self.for_each is not None)
             ),
             "'calibration' needs 'expected', the column of the known labels": self.has_known_rows and not self.expected,
+            "'calibration_rows' needs a table in 'calibration'": self.calibration_rows and not self.has_known_rows,
             "'nearest_examples' needs 'examples' to pick from": self.nearest_examples and not self.examples,
             "'multiple' needs 'labels'": self.multiple and not may_have_labels,
             "'scores' needs 'labels', without 'multiple'": self.scores and not may_choose,

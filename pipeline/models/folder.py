@@ -51,6 +51,10 @@ class ModelFolder:
         with folder._reading():
             return replace(folder, version=folder._digest(), former_version=folder._listing_digest())
 
+    def is_current(self) -> bool:
+        """Whether its files are still those of its version."""
+        return self._digest() == self.version
+
     def original_among(self, names: Iterable[str]) -> Self:
         """Itself if it is among them, or else the first of these folders that it is a copy of."""
         for path in sorted(filter(Path.is_absolute, map(Path, names)), key=lambda path: path != self.path):

@@ -41,6 +41,8 @@ class Sinks(NamedTuple):
     duplicates: Callable[[list[Answer]], None]
     left: Callable[[Iterator[Ordered], int], None]
     """Those for the model, in tree order, and their number."""
+    drafts: Callable[[Sequence[Draft]], None] = lambda _: None
+    """It sees each batch, beside those."""
 
 
 @dataclass
@@ -152,6 +154,7 @@ class _Planner:
         counts.waiting_tokens += self._inherited_tokens(runnable, unsettled) if waiting else 0
         self._sinks.settled(settled)
         self.duplicates.add(unsettled)
+        self._sinks.drafts(list(self._drafts.values()))
         self._drafts.clear()
         self.unsettled += len(unsettled)
         counts.requests.update(request.task for request in runnable)

@@ -17,6 +17,7 @@ _WIDTHS = {"wide": 820, "narrow": 320}
 _LETTER_PIXELS = 6.5
 _INK, _FAINT, _LINE = "var(--ink)", "var(--faint)", "var(--line)"
 _PAID, _SAVED, _OTHER = "var(--paid)", "var(--saved)", "var(--other)"
+_MORE = ("#c8553d", "#9467bd", "#2aa5b8", "#d377b0")
 _SKIPPED = "color-mix(in srgb, var(--saved) 50%, transparent)"
 _CONFIG = {
     "background": None,
@@ -117,14 +118,30 @@ def icicle(nodes: Rows, requests: int, mean_tokens: int) -> Markup:
     return _draw(*(chart | {"data": {"values": list(boxes(width))}} for width in _WIDTHS.values()))
 
 
+def coverage(points: Rows) -> Markup:
+    """Each point has a `coverage` and an `accuracy`."""
+    percent = {"type": "quantitative", "axis": {"format": ".0%"}}
+    encoding = {
+        "x": percent | {"field": "coverage", "title": "share of the rows, from the most confident"},
+        "y": percent | {"field": "accuracy", "title": "right among them", "scale": {"zero": False, "domainMax": 1}},
+    }
+    line = {"type": "line", "color": _PAID, "point": {"color": _PAID}}
+    return _draw({"data": {"values": list(points)}, "height": 180, "mark": line, "encoding": encoding})
+
+
 def trend(points: Rows, title: str) -> Markup:
     """Each point has a `run`, a `series` and a `value`."""
     values = [{**point, "run": _label(point["run"], 240), "series": _label(point["series"], 240)} for point in points]
     slanted = {"labelOverlap": True, "labelLimit": 0, "labelAngle": -30}
     encoding = {
         "x": {"field": "run", "type": "ordinal", "sort": None, "title": None, "axis": slanted},
-        "y": {"field": "value", "type": "quantitative", "title": title},
-        "color": {"field": "series", "sort": None, "scale": {"range": [_PAID, _SAVED, _OTHER, _FAINT]}},
+        "y": {"field": "value", "type": "quantitative", "title": _label(title, 200)},
+        "color": {
+            "field": "series",
+            "sort": None,
+            "scale": {"range": [_PAID, _SAVED, _OTHER, _FAINT, *_MORE]},
+            "legend": {"columns": 2},
+        },
     }
     line = {"type": "line", "point": True}
     return _draw({"data": {"values": values}, "height": 200, "mark": line, "encoding": encoding})

@@ -42,6 +42,11 @@ LEDGER_SCHEMA = pa.schema(
 )
 
 
+VERDICTS_SCHEMA = pa.schema(
+    [("row", pa.int64()), ("task", pa.string()), ("expected", pa.string()), ("is_right", pa.bool_())]
+)
+
+
 def results_schema(input: Input, tasks: TaskGraph) -> pa.Schema:
     """Raises `JobError` if two columns would have one name."""
     kept = {name: kept_type(input.schema.field(column)) for name, column in input.kept.items()}

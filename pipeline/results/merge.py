@@ -28,6 +28,7 @@ from prefixflow.pipeline.results.columns import (
     SPAN_COLUMNS,
     SUMMED_COLUMNS,
     TOKEN_COLUMNS,
+    VERDICTS_SCHEMA,
     results_schema,
 )
 from prefixflow.pipeline.results.metrics import Outcome, Quality
@@ -79,6 +80,7 @@ class Merge:
         self.tokens["usd"] = 0 if any(model.is_priced for model in models.values()) else None
         """The sums of what is known."""
         self.failures = Failures()
+        self._verdicts: list[tuple[int, str, str, bool | None]] = []
         escalating = [name for task in tasks if task.escalates for name in (task.escalates[0], task.name)]
         self.spent: dict[str, Any] = {name: Counter(rows=0, computed_tokens=0, usd=0) for name in escalating}
         self.sources = {task: Counter(values=0, unfound=0, unfound_rows=0) for task in tasks.sourced}
@@ -95,6 +97,8 @@ class Merge:
         with (
             durable(folder.results) as results_file,
             durable(folder.ledger) as ledger_file,
+            durable(folder.verdicts) as verdicts_file,
+            _writer(verdicts_file, VERDICTS_SCHEMA) as add_verdicts,
             _writer(results_file, schema) as add_results,
             _writer(ledger_file, LEDGER_SCHEMA) as add_ledger,
             batch_replies(self._tasks, model, folder, self._run_id) as add_lines,
@@ -114,6 +118,10 @@ class Merge:
                 add_ledger(
                     self._ledger_columns([answer for answers in rows for answer in answers]) | self._summed(counts)
                 )
+                add_verdicts(
+                    {name: [each[at] for each in self._verdicts] for at, name in enumerate(VERDICTS_SCHEMA.names)}
+                )
+                self._verdicts.clear()
             if known := [replace(answer, stage="calibration") for answers in by_row for answer in answers]:
                 add_ledger(self._ledger_columns(known) | self._summed([list(map(self._counts, known))]))
         for task, quality in self.quality.items():
@@ -167,7 +175,9 @@ class Merge:
                     left_out="example_rows" if task.is_example(row) else is_known,
                 )
                 name = self._withholding(decoding) if is_sensitive else str
-                self.quality[task.name].add(decoding, outcome, expected_of(row[task.expected or ""], task.item), name)
+                cell = expected_of(row[task.expected or ""], task.item)
+                if found := self.quality[task.name].add(decoding, outcome, cell, name):
+                    self._verdicts.append((self.rows, task.name, *found))
 
     def _withholding(self, decoding: Decoding) -> Callable[[str], str]:
         """A job's labels and fields are its own text. A request table's are the row's."""

@@ -11,7 +11,7 @@ from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.prompts.messages import without_nulls
 from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.results.trust import Trust, interval
-from prefixflow.pipeline.tasks.expected import read_expected
+from prefixflow.pipeline.tasks.expected import Expected, read_expected
 from prefixflow.pipeline.templates.template import to_json
 
 _CONFUSIONS = 10
@@ -37,6 +37,25 @@ class Outcome(NamedTuple):
     """If the row served as an example or for calibration: the name under which it is counted, and not scored."""
 
 
+class Verdict(NamedTuple):
+    expected: str
+    is_right: bool | None
+    """None for a row that is not scored."""
+
+
+def verdict(decoding: Decoding, answer: str | None, cell: Any, classes: Sequence[str] = ()) -> Verdict | None:
+    """None if nothing is expected."""
+    if (found := read_expected(cell, decoding, classes)) is None:
+        return None
+    return Verdict(_shown(found), _KINDS[found.kind]().add(answer, found.value, str))
+
+
+def _shown(expected: Expected) -> str:
+    value = sorted(expected.value) if isinstance(expected.value, set) else expected.value
+    value = value[0] if expected.kind == "text" else value
+    return value if isinstance(value, str) else to_json(value)
+
+
 class Quality:
     """One task's metrics."""
 
@@ -52,12 +71,12 @@ class Quality:
         """Rows that expect what the task cannot answer. They count as wrong."""
         self.unreachable_example = ""
 
-    def add(self, decoding: Decoding, outcome: Outcome, cell: Any, name: _Name = str) -> None:
+    def add(self, decoding: Decoding, outcome: Outcome, cell: Any, name: _Name = str) -> Verdict | None:
         if (found := read_expected(cell, decoding, self._classes)) is None:
-            return
+            return None
         if outcome.left_out:
             self._left_out[outcome.left_out] += 1
-            return
+            return Verdict(_shown(found), None)
         kind, expected, is_reachable = found
         if not is_reachable:
             self.unreachable_rows += 1
@@ -66,7 +85,7 @@ class Quality:
         if kind not in self._metrics:
             self._metrics[kind] = _KINDS[kind]()
         answer = outcome.answer.text if outcome.answer else None
-        self._metrics[kind].add(answer, expected, name)
+        is_right = self._metrics[kind].add(answer, expected, name)
         self._rows[kind] += 1
         if kind == "labels":
             has_confidence = outcome.answer and (decoding.scores or decoding.confidence)
@@ -76,6 +95,7 @@ class Quality:
             self.escalation.update(first=first_is_right)
             if outcome.is_escalated:
                 self.escalation.update(rows=1, first_there=first_is_right, second=answer == expected)
+        return Verdict(_shown(found), is_right)
 
     def result(self) -> dict[str, Any]:
         """By kind, if a request table mixes kinds of answer."""
@@ -91,18 +111,19 @@ class _LabelLists:
         self._exact = 0
         self._hits, self._mentions = Counter[str](), Counter[str]()
 
-    def add(self, answer: str | None, expected: Any, name: _Name) -> None:
-        self._count(None if answer is None else set(json.loads(answer)), expected)
+    def add(self, answer: str | None, expected: Any, name: _Name) -> bool:
+        return self._count(None if answer is None else set(json.loads(answer)), expected)
 
     def result(self, rows: int) -> dict[str, Any]:
         """The macro average is over the labels that were expected or given."""
         f1 = [2 * self._hits[label] / mentions for label, mentions in self._mentions.items()]
         return {"accuracy": self._exact / rows, "macro_f1": sum(f1) / len(f1) if f1 else self._exact / rows}
 
-    def _count(self, given: set[str] | None, wanted: set[str]) -> None:
+    def _count(self, given: set[str] | None, wanted: set[str]) -> bool:
         self._exact += given == wanted
         self._hits.update(wanted & (given or set()))
         self._mentions.update([*wanted, *(given or ())])
+        return given == wanted
 
 
 class _Labels(_LabelLists):
@@ -110,10 +131,10 @@ class _Labels(_LabelLists):
         super().__init__()
         self._confusions: Counter[tuple[str, str | None]] = Counter()
 
-    def add(self, answer: str | None, expected: Any, name: _Name) -> None:
-        self._count(None if answer is None else {answer}, {expected})
+    def add(self, answer: str | None, expected: Any, name: _Name) -> bool:
         if answer != expected:
             self._confusions[name(expected), answer and name(answer)] += 1
+        return self._count(None if answer is None else {answer}, {expected})
 
     def result(self, rows: int) -> dict[str, Any]:
         commonest = self._confusions.most_common(_CONFUSIONS)
@@ -128,14 +149,16 @@ class _Json:
         self._exact = 0
         self._right, self._seen = Counter[str](), Counter[str]()
 
-    def add(self, answer: str | None, expected: Any, name: _Name) -> None:
+    def add(self, answer: str | None, expected: Any, name: _Name) -> bool:
         given, wanted = json.loads(answer or "null"), expected
-        self._exact += answer is not None and without_nulls(given) == without_nulls(wanted)
+        is_exact = answer is not None and without_nulls(given) == without_nulls(wanted)
+        self._exact += is_exact
         given, wanted = (value if isinstance(value, dict) else {} for value in (given, wanted))
         for key in given | wanted:
             is_right = answer is not None and without_nulls(given.get(key)) == without_nulls(wanted.get(key))
             self._seen[name(key)] += 1
             self._right[name(key)] += is_right
+        return is_exact
 
     def result(self, rows: int) -> dict[str, Any]:
         """Each field is judged over the rows whose schema, answer or expected value names it."""
@@ -148,12 +171,13 @@ class _Text:
     def __init__(self) -> None:
         self._exact = self._f1 = 0.0
 
-    def add(self, answer: str | None, expected: Any, name: _Name) -> None:
-        if answer is not None:
-            given = _words(answer)
-            choices = list(map(_words, expected))
-            self._exact += given in choices
-            self._f1 += max((_overlap(given, wanted) for wanted in choices), default=0)
+    def add(self, answer: str | None, expected: Any, name: _Name) -> bool:
+        if answer is None:
+            return False
+        given, choices = _words(answer), list(map(_words, expected))
+        self._exact += given in choices
+        self._f1 += max((_overlap(given, wanted) for wanted in choices), default=0)
+        return given in choices
 
     def result(self, rows: int) -> dict[str, Any]:
         return {"exact_match": self._exact / rows, "token_f1": self._f1 / rows}

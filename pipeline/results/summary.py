@@ -98,7 +98,7 @@ def on_labels(merge: Merge, tasks: TaskGraph, models: Mapping[str, Model], round
 
 def settings(job: Job, options: Options, table: Table, model: Model) -> dict[str, Any]:
     packages = (*_PACKAGES, "peft") if model.adapter else _PACKAGES
-    shown = {"limit", "max_tokens", "raw", *options.reading_given()}
+    shown = {"limit", "sample", "max_tokens", "raw", *options.reading_given()}
     return {
         "name": job.name,
         "job": job_keys(job),

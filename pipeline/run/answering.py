@@ -10,6 +10,7 @@ from prefixflow.pipeline.progress import AnswerBar
 from prefixflow.pipeline.records import Answer, WorkerStats, summed
 from prefixflow.pipeline.run.early_stop import EarlyStop
 from prefixflow.pipeline.run.tracker import ShardTracker
+from prefixflow.pipeline.run.watch import Watch
 from prefixflow.pipeline.store.rounds import Round
 
 SAVE_SECONDS = 2.0
@@ -28,7 +29,9 @@ class Answering:
         early_stop: EarlyStop,
         publish: Callable[[], None],
         unit: str,
+        watch: Watch,
     ) -> None:
+        self._watch = watch
         self._round, self._remember, self._early_stop, self._publish = round_, remember, early_stop, publish
         kept = round_.resume()
         self._tracker = tracker = ShardTracker(round_, follow_ups)
@@ -81,7 +84,8 @@ class Answering:
         answers, stats, tokens, self._has_paid = self._dispatch.advance()
         self._stats = summed([*self._stats, *stats])
         self._tracker.add(answers)
-        self._bar.add(tokens, answers)
+        self._watch.add(answers)
+        self._bar.add(tokens, answers, self._watch.news)
 
     def _save_parts(self) -> None:
         for shard, answers in self._tracker.under_way.items():

@@ -4,9 +4,10 @@ import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from prefixflow.pipeline.backends.backend import Backend
-from prefixflow.pipeline.backends.choosing import choose_backends
+from prefixflow.pipeline.backends.choosing import Kept, choose_backends
 from prefixflow.pipeline.caches.database import CacheSettings, cache_folder
 from prefixflow.pipeline.caches.documents import DocumentCache
 from prefixflow.pipeline.errors import JobError
@@ -16,7 +17,7 @@ from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.models.model import Model
 from prefixflow.pipeline.planning.builder import RequestBuilder, request_builders
 from prefixflow.pipeline.results.columns import results_schema
-from prefixflow.pipeline.store.fingerprint import Fingerprint
+from prefixflow.pipeline.store.fingerprint import FILES, INPUT, Fingerprint
 from prefixflow.pipeline.tables.databases import may_be_database
 from prefixflow.pipeline.tables.reading import ReadingSettings
 from prefixflow.pipeline.tables.table import Table
@@ -45,9 +46,17 @@ class CheckedJob:
     def cache_settings(self) -> CacheSettings:
         return _cache_settings(self.job, self.options)
 
-    def backends(self) -> dict[str, Backend]:
+    @property
+    def index(self) -> Any:
+        """That of the rows which run, if the input is a pandas table."""
+        given = self.job.input if self.options.input is None else self.options.input
+        if not hasattr(given, "iloc"):
+            return None
+        return given.index[: self.options.limit] if self.input.sampled is None else given.index[self.input.sampled]
+
+    def backends(self, kept: Kept | None = None) -> dict[str, Backend]:
         """By task. Raises `JobError`."""
-        backends = choose_backends(self.job, self.options, self.tasks, self.date, is_own_model=self.has_own_model)
+        backends = choose_backends(self.job, self.options, self.tasks, self.date, kept, is_own_model=self.has_own_model)
         for name, calibrator in self.tasks.calibrators.items():
             calibrator.check(backends[name].model.lasting_name)
         return backends
@@ -60,8 +69,8 @@ class CheckedJob:
 
     def fingerprint(self, builders: Sequence[RequestBuilder]) -> Fingerprint:
         contents = {
-            "a file that the job names": list(self.files.digests.values()),
-            "the input": self.input.table.digest(self.input.columns),
+            FILES: list(self.files.digests.values()),
+            INPUT: self.input.table.digest(self.input.columns),
         }
         return Fingerprint(self.job, self.options, [each.model for each in builders], contents, self.tasks.uses_date)
 
@@ -87,7 +96,7 @@ def check_job(job: Job | str | Path, options: Options) -> CheckedJob:
     privacy = Privacy(
         job, table, [name for task in tasks for name in (*task.columns, *task.references)], tasks.known_rows
     )
-    input = Input.of(job, table, tasks, privacy, options.limit)
+    input = Input.of(job, table, tasks, privacy, options)
     check_expected(table, tasks.in_order)
     results_schema(input, tasks)
     return CheckedJob(job, options, date, files, tasks, privacy, input, has_own_model)

@@ -1,7 +1,7 @@
 """Takes the output folder for a run: to start it, to resume it, or to replace what is there."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -70,11 +70,12 @@ class Output:
             self.folder.drop_leftovers()
             self.publish()
 
-    def keep(self, input: Input, *, compress: bool) -> Input:
+    def keep(self, input: Input, settings: Mapping[str, Any], *, compress: bool) -> Input:
         """The run's own copy, so that a table replaced during the night cannot mix into it."""
         if not self.summary:
             with writing_to(self.place.name):
                 self.folder.keep_input(input.schema, input.batches(), compress=compress)
+                write_json(self.folder.settings, settings)
         return replace(input, batches=self.folder.input_batches)
 
     def publish(self) -> None:
@@ -93,7 +94,6 @@ class Output:
     def finish(self, summary: dict[str, Any]) -> dict[str, Any]:
         """Once the results are written. Returns the summary as it is stored."""
         summary = write_json(self.folder.summary, summary)
-        self.folder.drop_input()
         self.publish()
         if self.folder is not self._home:
             self._replace()

@@ -19,6 +19,7 @@ from prefixflow.pipeline.planning.sorter import TreeSorter
 from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.prices.expectation import Expected
 from prefixflow.pipeline.store.answer_files import answer_writer
+from prefixflow.pipeline.store.prompts import PROMPTS, prompt_writer
 from prefixflow.pipeline.store.rounds import Round, RoundFolder, StoredPlan
 
 logger = logging.getLogger(__name__)
@@ -55,9 +56,10 @@ def write_round(
         TemporaryDirectory(prefix=".sorting-", dir=folder.path) as scratch,
         answer_writer(folder.settled, retired.stats()) as settled,
         answer_writer(folder.unanswered_duplicates, ()) as duplicates,
+        prompt_writer(folder.path / PROMPTS) as prompts,
     ):
         history = [each.answers() for each in earlier]
-        plan = plan_round(builder, Path(scratch), Sinks(settled, duplicates, write_shards), sources, history)
+        plan = plan_round(builder, Path(scratch), Sinks(settled, duplicates, write_shards, prompts), sources, history)
     insights: dict[str, Any] = {}
     if not earlier:
         insights = {"tree": plan.tree, "warnings": job_warnings(job, builder, plan.traffic, plan.counts.rows)}

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prefixflow.pipeline.backends.backend import Attempt, Backend, Workers
+from prefixflow.pipeline.backends.choosing import Kept
 from prefixflow.pipeline.caches.result_cache import ResultCache
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.options import Options
@@ -30,6 +31,7 @@ from prefixflow.pipeline.run.checked_job import CheckedJob, check_job, models_of
 from prefixflow.pipeline.run.early_stop import EarlyStop
 from prefixflow.pipeline.run.output import Output, open_output
 from prefixflow.pipeline.run.round_writer import write_round
+from prefixflow.pipeline.run.watch import Watch
 from prefixflow.pipeline.store.folder import default_folder, now, spent_at_most
 from prefixflow.pipeline.store.place import open_place
 from prefixflow.pipeline.store.rounds import Round, RoundFolder
@@ -50,7 +52,7 @@ class _Lane(NamedTuple):
 
 @contextmanager
 def open_run(
-    job: Job | str | Path, options: Options, before_model: Callable[[], None] = lambda: None
+    job: Job | str | Path, options: Options, before_model: Callable[[], None] = lambda: None, kept: Kept | None = None
 ) -> Iterator["Run"]:
     """Checks the job, and then takes its folder.
 
@@ -58,7 +60,7 @@ def open_run(
     """
     started, checked = time.perf_counter(), check_job(job, options)
     before_model()
-    backends = checked.backends()
+    backends = checked.backends(kept)
     fingerprint = checked.fingerprint(checked.builders(models_of(backends)))
     place = open_place(options.output or str(default_folder(checked.job.name, fingerprint)), checked.date)
     for file in filter(place.contains, [*checked.input.table.paths, *checked.files.digests]):
@@ -67,7 +69,9 @@ def open_run(
         date = datetime.date.fromisoformat(output.manifest["date"])
         if date != checked.date and fingerprint.shows_date:
             logger.warning("Resuming the unfinished run of %s, whose prompts keep that date.", date)
-        copy = output.keep(checked.input, compress=not checked.tasks.needed)
+        made = settings(checked.job, options, checked.input.table, backends[checked.tasks.in_order[0].name].model)
+        classes = {task.name: checked.input.table.class_names(task.expected) for task in checked.tasks if task.expected}
+        copy = output.keep(checked.input, made | {"classes": classes}, compress=not checked.tasks.needed)
         yield Run(replace(checked, date=date, input=copy), backends, output, started, stack)
 
 
@@ -120,6 +124,7 @@ class Run:
             summary=summary,
             ok=options.tolerates(summary["failed_rows"], summary["rows"]),
             already_finished=self.is_finished,
+            index=self._checked.index,
             exports=tuple(self._output.export(kind, options.flat) for kind in dict.fromkeys(options.export)),
         )
 
@@ -151,7 +156,8 @@ class Run:
         early_stop = EarlyStop(checked.options, checked.privacy, round_.plan.rows)
         unit = "rows" if len(checked.tasks.in_order) == 1 and round_.plan.is_last and not round_.index else "requests"
         remember = partial(lane.cache.remember, run_id=self.run_id) if lane.cache else lambda _: None
-        return Answering(round_, workers, follow_ups, remember, early_stop, self._output.try_to_publish, unit)
+        watch = Watch(checked.tasks, checked.input, checked.privacy, round_)
+        return Answering(round_, workers, follow_ups, remember, early_stop, self._output.try_to_publish, unit, watch)
 
     def _each_round(self) -> Iterator[Round]:
         """Each round, planned or read back once the one before is answered."""

@@ -10,6 +10,7 @@ from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.models.model import Model
 
+INPUT, FILES = "the input", "a file that the job names"
 _REDUCE = "a task's 'reduce'"
 """A run that lacks this part dates from when `all` was the default, which its other parts therefore leave out."""
 
@@ -51,6 +52,10 @@ class Fingerprint:
         if self._shows_today and is_finished and date != self.date:
             changed.append(f"the date that its prompts show (for that run, pass --date {date})")
         return changed
+
+
+def is_of_input(manifest: Mapping[str, Any], digest: str) -> bool:
+    return bool(manifest["fingerprint"].get(INPUT) == _hash(digest))
 
 
 def _without_all(job: Job) -> Job:

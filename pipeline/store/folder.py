@@ -22,6 +22,8 @@ LOCK, MANIFEST = ".lock", "run.json"
 NEXT = ".next"
 """The folder of a run that is to replace this one."""
 SPENDING, BATCHES = "spending.json", "batches"
+_LOOK_SECONDS = 0.5
+"""Whoever asks whether the run is alive holds its lock for a moment."""
 _GROUP_AND_OTHERS = 0o077
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -63,8 +65,10 @@ class RunFolder:
         derived = self.report, self.costs, self.calibration, self.batch_output, self.batch_errors
         self.outputs = self.results, self.ledger, *derived, self.manifest, self.summary
         """What belongs to one run's results, with the summary last."""
-        self._input = self.work / "input.arrows"
-        self._lock = FileLock(path / LOCK, blocking=False, thread_local=False)
+        self.input, self.verdicts = self.work / "input.arrows", self.work / "verdicts.parquet"
+        self.settings = self.work / "settings.json"
+        """What the summary will say of how the run was made."""
+        self._lock = FileLock(path / LOCK, timeout=_LOOK_SECONDS, thread_local=False)
 
     def read_manifest(self) -> dict[str, Any] | None:
         manifest = read_json(self.manifest)
@@ -110,6 +114,13 @@ class RunFolder:
         except OSError as error:
             raise JobError(f"cannot write to {self.name}: {error.strerror}") from None
 
+    def is_locked(self) -> bool:
+        try:
+            with FileLock(self.path / LOCK, blocking=False):
+                return False
+        except OSError as error:  # A folder that cannot be written to cannot be asked.
+            return isinstance(error, Timeout)
+
     def make_private(self) -> None:
         try:
             if (mode := self.path.stat().st_mode) & _GROUP_AND_OTHERS:
@@ -141,25 +152,22 @@ class RunFolder:
             return
         self.work.mkdir(exist_ok=True)
         options = pa.ipc.IpcWriteOptions(compression="zstd" if compress else None)
-        with durable(self._input) as file, pa.ipc.new_stream(file, schema, options=options) as writer:
+        with durable(self.input) as file, pa.ipc.new_stream(file, schema, options=options) as writer:
             for batch in batches:
                 writer.write_batch(batch)
 
     def input_batches(self) -> Iterator[pa.RecordBatch]:
-        with self._input.open("rb") as file:
+        with self.input.open("rb") as file:
             yield from pa.ipc.open_stream(file)
 
     def mapped_input(self) -> pa.Table:
         """For reading rows in any order. Unless the copy is compressed, it stays on the disk."""
-        return pa.ipc.open_stream(pa.memory_map(str(self._input))).read_all()
-
-    def drop_input(self) -> None:
-        self._input.unlink()
+        return pa.ipc.open_stream(pa.memory_map(str(self.input))).read_all()
 
     def _has_input(self) -> bool:
         """Arrow reads a stream that was cut between two batches as a shorter table, so its end marker is checked."""
         try:
-            with self._input.open("rb") as file:
+            with self.input.open("rb") as file:
                 file.seek(-len(_END_OF_STREAM), os.SEEK_END)
                 return file.read() == _END_OF_STREAM
         except OSError:

@@ -128,3 +128,9 @@ def _read(lease: Url) -> dict[str, Any] | None:
 
 def _lock(scratch: Path) -> FileLock:
     return FileLock(scratch / _HELD, blocking=False, thread_local=False)
+
+
+def is_held(folder: Url) -> bool:
+    """At a glance, so for a minute after a run was killed it still says yes."""
+    leases = (folder / name for name in folder.names() if name.startswith(PREFIX))
+    return any(lease.age() < HEARTBEAT_SECONDS * SILENT_BEATS for lease in leases)

@@ -1,5 +1,6 @@
 """A local copy of a run folder in an object store, and the order of writes that keeps the stored one resumable."""
 
+from collections.abc import Callable
 from itertools import filterfalse
 from pathlib import Path
 
@@ -17,12 +18,12 @@ class Mirror:
         self._stored: dict[str, _Version | None] = {}
         """The local version of each file in the store. None while an upload may have left a part of it."""
 
-    def download(self) -> None:
+    def download(self, is_wanted: Callable[[str], bool] = bool) -> None:
         """The files at the top, the `work` folder and any replacement. Other folders are not the run's."""
         below = (f"{folder}/{name}" for folder in ("work", NEXT) for name in (self._url / folder).names(recursive=True))
         names = [*self._url.names(), *below]
         files = (name for name in names if not name.endswith("/") and not name.startswith(lease.PREFIX))
-        for name in counting(files, "Downloading the run", "files"):
+        for name in counting(filter(is_wanted, files), "Downloading the run", "files"):
             (self._url / name).download(self._path / name)
         self._stored = dict(self._versions())
 

@@ -138,6 +138,11 @@ class Round:
         answered = self._shards[shard].answered()
         return [request for request in requests if request.order not in answered] if answered else requests
 
+    def refused(self) -> dict[int, str]:
+        """The error code of each row that failed as it was planned."""
+        table = pq.read_table(self._folder.settled, columns=["row", "error_code"], partitioning=None).drop_null()
+        return dict(zip(*table.to_pydict().values(), strict=True))
+
     def traffic(self) -> Traffic:
         with pq.ParquetFile(self._folder.traffic) as file:
             table = file.read()

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain
 from lzma import LZMAError
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,7 +71,7 @@ class Table:
         """The values that a file's rows take from its path."""
         if isinstance(given, str | Path | Url) and self._settings.query:
             self._query(locate(given, day), folder, with_date(self._settings.query, day))
-        elif isinstance(given, str | Path | Url | list | tuple):
+        elif isinstance(given, str | Path | Url | list | tuple) and not _is_records(given):
             if self._settings.query:
                 raise JobError("'query' reads one database, but the input is a list")
             if not (names := given if isinstance(given, list | tuple) else [given]):
@@ -233,11 +234,25 @@ class Table:
 def to_arrow(given: Any) -> pa.Table:
     if isinstance(given, pl.LazyFrame | pl.DataFrame):
         return given.lazy().collect().to_arrow()
+    if hasattr(given, "with_format"):  # Of Hugging Face's datasets.
+        if isinstance(given, Mapping):
+            raise JobError(f"the data set has the splits {', '.join(given)}: give one of them")
+        if not hasattr(given, "__len__"):
+            raise JobError("a streamed data set cannot be read twice: give list(...) of its rows, or its files")
+        given = given.with_format("arrow")[:]
     try:
+        if _is_records(given):
+            return pa.table({key: [row.get(key) for row in given] for key in dict.fromkeys(chain(*given))})
         return pa.table(given)
     except (TypeError, ValueError, pa.ArrowException) as error:
         kind = type(given).__name__
-        raise JobError(f"expected a path or a Polars, Arrow or pandas table, got a {kind}: {error}") from None
+        raise JobError(
+            f"expected a path, a list of dicts, or a Polars, Arrow or pandas table, got a {kind}: {error}"
+        ) from None
+
+
+def _is_records(given: Any) -> bool:
+    return isinstance(given, list | tuple) and bool(given) and all(isinstance(row, Mapping) for row in given)
 
 
 def _class_names(schema: pa.Schema, column: str) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """A task's `calibration`: its known rows, and its correction once that is fitted or read."""
 
 import hashlib
+import heapq
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -151,7 +152,9 @@ class Calibrator:
                 if right and (task.picks_examples or not task.is_example(row)):
                     own = replace(row, place=f"{row.place} of {name}", calibrates=task.name)
                     self.known.append((own, self._labels.index(right.value)))
-                    self._hashes.add(self._hash(row))
+        if keys.calibration_rows:
+            self.known = heapq.nsmallest(keys.calibration_rows, self.known, key=lambda known: self._hash(known[0]))
+        self._hashes.update(self._hash(row) for row, _ in self.known)
         if len(self.known) < LEAST_ROWS:
             has = f"{len(self.known)} rows with a label that are not among the examples"
             raise JobError(f"{self._place}: {name} has {has}; it needs {LEAST_ROWS}, and does well with 100")

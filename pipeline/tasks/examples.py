@@ -4,44 +4,98 @@ import hashlib
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefixflow.pipeline import limits
 from prefixflow.pipeline.answers.labels import Labels, as_label
 from prefixflow.pipeline.answers.schema import Schema
 from prefixflow.pipeline.answers.subschemas import JsonSchema, resolve, types_of, with_pointers
-from prefixflow.pipeline.errors import JobError, suggestion
+from prefixflow.pipeline.errors import JobError, RowError, suggestion
 from prefixflow.pipeline.job.files import JobFiles
-from prefixflow.pipeline.job.task import Task
+from prefixflow.pipeline.job.task import Example, ExampleTable, Task
 from prefixflow.pipeline.prompts.layout import Shot
 from prefixflow.pipeline.prompts.messages import without_nulls
-from prefixflow.pipeline.tables.rows import describe
+from prefixflow.pipeline.tables.names import template_name
+from prefixflow.pipeline.tables.rows import Row, describe, read_rows
+from prefixflow.pipeline.tasks.expected import plain_text, read_expected
 from prefixflow.pipeline.tasks.kinds import Kind
 from prefixflow.pipeline.templates.template import to_json
 
 logger = logging.getLogger(__name__)
 
 
-def examples_of(name: str, task: Task, kind: Kind, seed: int, files: JobFiles) -> list[Shot]:
-    place = f"tasks.{name}.examples"
-    if isinstance(task.examples, str):
-        rows = files.rows(task.examples, place, ["user", "assistant"])
-    else:
-        rows = [example.model_dump() for example in task.examples]
-    spell = _speller(kind)
-    shots = []
-    for index, row in enumerate(rows):
+class AsInput(NamedTuple):
+    """How a row with the input's columns becomes an example's `user`."""
+
+    columns: Sequence[str]
+    text: Callable[[Row], str]
+
+
+class Examples(NamedTuple):
+    listed: list[Shot]
+    """They are always shown."""
+    picked: list[Shot]
+    left_out: int
+
+
+def examples_of(name: str, task: Task, kind: Kind, seed: int, files: JobFiles, as_input: AsInput) -> Examples:
+    """Without any table, the pick is among those listed."""
+    place, spell = f"tasks.{name}.examples", _speller(kind)
+
+    def shot(where: str, user: Any, assistant: Any) -> Shot:
         try:
-            shots.append(Shot(_text(row["user"], "user"), spell(row["assistant"])))
+            return Shot(_text(user, "user"), spell(assistant))
         except ValueError as error:
-            raise JobError(f"{place}, example {index}: {error}") from None
+            raise JobError(f"{place}, {where}: {error}") from None
         except RecursionError:
-            raise JobError(f"{place}, example {index}: nests deeper than the limit of {limits.DEPTH} levels") from None
+            raise JobError(f"{place}, {where}: nests deeper than the limit of {limits.DEPTH} levels") from None
+
+    own = enumerate(() if isinstance(task.examples, str) else task.examples)
+    listed = [shot(f"example {index}", each.user, each.assistant) for index, each in own if isinstance(each, Example)]
+    rows = [row for given in task.example_tables for row in _rows(given, task.expected, kind, files, place, as_input)]
+    shots, total = [shot(*row) for row in rows if row], len(rows) + len(listed)
+    if not task.example_tables:
+        listed, shots = [], listed
+    elif listed:
+        texts = {plain_text(each.user) for each in listed}
+        shots = [each for each in shots if plain_text(each.user) not in texts]
     if task.examples_per_label and kind.labels:
-        return _balanced(shots, kind.labels, task.examples_per_label, seed, place)
-    return shots
+        shots = _balanced(shots, kind.labels, task.examples_per_label, seed, place)
+    return Examples(listed, shots, total - len(listed) - len(shots))
+
+
+def _rows(
+    given: ExampleTable, expected: str | None, kind: Kind, files: JobFiles, place: str, as_input: AsInput
+) -> Iterator[tuple[str, Any, Any] | None]:
+    """Each with where it stands. None for a row of the input's kind that nobody has labelled."""
+    table, name = files.open(given.table, place)
+    user = given.user or ("user" if {"user", "assistant"} <= set(map(template_name, table.names)) else None)
+    answer = given.assistant or ("assistant" if "assistant" in table or not expected else expected)
+    columns = [*([user] if user else as_input.columns), answer]
+    if len(columns) == 1 or not all(column in table for column in columns):
+        needs = f"the columns {', '.join(columns)}" if given.user or given.assistant else "the columns user, assistant"
+        others = f", or {', '.join(as_input.columns)} and the one in 'expected'" if as_input.columns else ""
+        raise JobError(
+            f"{place}: {name} needs {needs}{others}; it has: {', '.join(table.names)}. "
+            "To name others, write {table: FILE, user: COLUMN, assistant: COLUMN}."
+        )
+    files.remember(table, place, columns)
+    classes = table.class_names(answer)
+    for row in read_rows(table.batches(columns), columns):
+        try:
+            row.check()
+            cell = row[answer]
+            if answer != "assistant":
+                if (found := read_expected(cell, kind.decoding, classes)) is None:
+                    yield None
+                    continue
+                value = sorted(found.value) if found.kind == "label_lists" else found.value
+                cell = value[0] if found.kind == "text" else value
+            yield f"example {row.index} of {name}", row[user] if user else as_input.text(row), cell
+        except RowError as error:
+            raise JobError(f"{place}: {row.place} of {name}: {error}") from None
 
 
 def as_turns(shots: list[Shot], before: str, behind: str) -> list[Shot]:

@@ -9,9 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.tables.names import template_name
 from prefixflow.pipeline.tables.rows import Row, read_rows
+from prefixflow.pipeline.tables.sampling import Indices, only, sample_of
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tasks.graph import TaskGraph
 from prefixflow.pipeline.tasks.privacy import Privacy
@@ -28,9 +30,11 @@ class Input:
     batches: Callable[[], Iterator[pa.RecordBatch]]
     known: Sequence[Row] = ()
     """Those of calibrations."""
+    sampled: Indices | None = None
+    """With `--sample`, each row's place in the table."""
 
     @classmethod
-    def of(cls, job: Job, table: Table, tasks: TaskGraph, privacy: Privacy, limit: int | None) -> Self:
+    def of(cls, job: Job, table: Table, tasks: TaskGraph, privacy: Privacy, options: Options) -> Self:
         """Raises `JobError`."""
         kept = {job.id: table.require(job.id, "id")} if job.id else {}
         for name, column in job.keep.items():
@@ -43,7 +47,11 @@ class Input:
         expected = [task.expected for task in tasks if task.expected]
         columns = list(dict.fromkeys([*prompt_columns, *expected, *kept.values()]))
         table.require_in_each_file(columns)
-        return cls(table, columns, prompt_columns, kept, partial(table.batches, columns, limit), tasks.known_rows)
+        batches, sampled = partial(table.batches, columns, options.limit), None
+        if options.sample:
+            sampled = sample_of(sum(map(len, batches())), options.sample)
+            batches = partial(only, batches, sampled)
+        return cls(table, columns, prompt_columns, kept, batches, tasks.known_rows, sampled)
 
     @property
     def schema(self) -> pa.Schema:
@@ -63,10 +71,6 @@ class Input:
 
     def select(self, rows: Collection[int]) -> pa.Table:
         """Some rows, as a table to run."""
-        wanted, batches, first = np.fromiter(rows, np.int64), [], 0
-        for batch in self.batches():
-            batches.append(batch.filter(pa.array(np.isin(np.arange(first, first + len(batch)), wanted))))
-            if (first := first + len(batch)) > wanted.max(initial=0):
-                break
+        batches = only(self.batches, np.array(sorted(rows), np.int64))
         once = {template_name(column): column for column in self.columns}
         return pa.Table.from_batches(batches, self.schema).select(list(once.values()))

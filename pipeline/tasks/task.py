@@ -35,6 +35,8 @@ class RowTask(ABC):
     expected: str | None = None
     """The column of right answers."""
     validator: Validator | None = None
+    example_counts: Mapping[str, int] = MappingProxyType({})
+    """For the plan."""
     uses_date = False
     escalates: tuple[str, float] | None = None
     """For a second model's part of a task: that task, and the confidence under which a row comes here."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -26,7 +26,7 @@ from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tables.names import template_name, template_names
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tables.table import Table
-from prefixflow.pipeline.tasks.examples import as_turns, examples_of
+from prefixflow.pipeline.tasks.examples import AsInput, as_turns, examples_of
 from prefixflow.pipeline.tasks.expected import plain_text
 from prefixflow.pipeline.tasks.fitting.documents import DocumentFitter
 from prefixflow.pipeline.tasks.fitting.earlier_turns import fit_earlier_turns, reserved_tokens
@@ -78,8 +78,6 @@ class TemplatedTask(RowTask):
         self._notes = NotePrompts(fitting, kind.decoding, sampling, f"tasks.{name}")
         self.expected = _expected_column(name, task.expected, table)
         self._job, self._layout, self._day = job, job.chosen_layout, files.day
-        self._examples = examples_of(name, task, kind, sampling.get("seed", 0), files)
-        self._example_texts = {plain_text(shot.user) for shot in self._examples}
         self._tools = canonical_tools(job.tools)
         self._context = files.texts(job.context, "context") if job.context else None
         self._system = None if job.system is None else Template(job.system, "system")
@@ -111,13 +109,21 @@ class TemplatedTask(RowTask):
         self.uses_date = "date" not in self.shown and any("date" in template.names for template in [*every, *tests])
         self.uses_item = any("item" in template.names for template in [*every, *tests])
         self._check_intent(every, around)
+        own = dict.fromkeys(filter(None, [job.document, *self._inputs]))
+        self._own_columns = [column for column in own if column not in self.references]
+        as_input = AsInput(self._own_columns, self._as_example)
+        listed, picked, left_out = examples_of(name, task, kind, sampling.get("seed", 0), files, as_input)
+        self._example_texts = {plain_text(shot.user) for shot in [*picked, *listed]}
         self.picks_examples, labels = bool(task.nearest_examples), kind.decoding.labels or ()
-        if task.nearest_examples or (task.calibration is not None and fitting.embedder and self._examples):
-            if not (job.document or set(self._inputs) - self.references.keys()):
+        if task.nearest_examples or (task.calibration is not None and fitting.embedder and self._example_texts):
+            if not self._own_columns:
                 raise JobError(f"tasks.{name}: its examples need a column of text in the prompt, to be near to")
-            self.pool = Pool(self._examples, task.nearest_examples or 1, labels, fitting.embedder)
-        shown = self.pool.examples if self.pool and self.picks_examples else self._examples
-        self._examples = as_turns(shown, *self._around_example())
+            pool = picked if self.picks_examples else [*picked, *listed]
+            self.pool = Pool(pool, task.nearest_examples or 1, labels, fitting.embedder)
+        picked = self.pool.examples if self.pool and self.picks_examples else picked
+        self._examples, self._listed = as_turns([*picked, *listed], *self._around_example), len(picked)
+        """The listed ones stand from that place on."""
+        self.example_counts = {"examples": len(self._examples), "examples_left_out": left_out} if task.examples else {}
         self.places = {column: f"the column '{column}'" for column in whole}
         for template in reversed(templates):
             self.places |= {name: template.place_of(name) for name in template.names if name in self.columns}
@@ -174,20 +180,30 @@ class TemplatedTask(RowTask):
 
     def _texts(self, row: Row) -> list[str]:
         """What an example would give as its `user` if it were this row, the likeliest first."""
-        document = [self._job.document] if self._job.document else []
-        names = [name for name in dict.fromkeys([*document, *self._inputs]) if name not in self.references]
-        cells = [str(row[name]) for name in names]
+        cells = [str(row[name]) for name in self._own_columns]
         texts = [" ".join(cells), max(cells, key=len, default="")]
-        if self.references.keys().isdisjoint(self._prompt.names):
-            with suppress(RowError):
-                prompt = self._prompt.render(self._values(self._day, {name: row[name] for name in names}))
-                texts.append(" ".join([*map(row.text, document), prompt]))
+        with suppress(RowError):
+            texts.append(self._as_turn(row))
         return texts
+
+    def _as_turn(self, row: Row) -> str:
+        if not self.references.keys().isdisjoint(self._prompt.names):
+            raise RowError("template_error", "the prompt reads another task's answer, so examples need a 'user' column")
+        prompt = self._prompt.render(self._values(self._day, {name: row[name] for name in self._own_columns}))
+        return paragraphs(self._job.document and row.text(self._job.document), prompt)
+
+    def _as_example(self, row: Row) -> str:
+        """The row's one text, where `as_turns` puts the prompt around it."""
+        is_one_text = len(self._own_columns) == 1 and any(self._around_example)
+        return row.text(self._own_columns[0]) if is_one_text else self._as_turn(row)
 
     def _examples_for(self, row: Row) -> Sequence[Shot]:
         if not (self.pool and self.picks_examples):
             return self._examples
-        return [self._examples[at] for at in self.pool.pick(self._texts(row)).examples]
+        return [
+            *self._examples[self._listed :],
+            *(self._examples[at] for at in self.pool.pick(self._texts(row)).examples),
+        ]
 
     @property
     def own_decoding(self) -> Decoding:
@@ -284,12 +300,13 @@ class TemplatedTask(RowTask):
             if variable != "date" or variable in table or variable in self.references
         ]
 
+    @cached_property
     def _around_example(self) -> tuple[str, str]:
         """A real turn's text before and behind the row's own. Nothing if more than that one text varies."""
         varying = [name for name in self._prompt.names if name == "item" or name not in self._variables]
         is_question = not varying and bool(self._job.document or self._job.messages)
         is_frame = len(varying) == 1 and varying[0] in self._inputs and not self._job.document
-        if not self._examples or not (is_question or is_frame):
+        if not (is_question or is_frame):
             return "", ""
         try:
             prompt = self._prompt.render(self._variables | dict.fromkeys(varying, ROW_TEXT))

@@ -29,8 +29,7 @@ def test_awkward_names_and_values_stay_text_and_the_job_runs(init, prefixflow):
     assert init(columns, "-o", "jobs/first.yaml").status == 0
     job, text = Job.from_file("jobs/first.yaml"), Path("jobs/first.yaml").read_text()
     task = job.tasks["predicted_label"]
-    assert (job.input, job.id, job.document) == ("../rows.parquet", "Ticket ID", body)
-    assert job.long_documents == "map_reduce"
+    assert (job.input, job.id, task.prompt) == ("../rows.parquet", "Ticket ID", "{{ body_model_x }}")
     assert (task.expected, task.labels) == (known, sorted(labels))
     schema = text.splitlines()[0].removeprefix("# yaml-language-server: $schema=")
     validate(yaml.safe_load(text), json.loads(Path("jobs", schema).read_text()))
@@ -89,6 +88,12 @@ def test_a_first_row_of_data_is_not_taken_for_the_header(prefixflow, tiny_model,
     assert prefixflow("init", "rows.csv", "--model", tiny_model).status == 0
     assert (Job.from_file("job.yaml").columns is None) == has_header
     assert lines[has_header].split(",")[lines[-1][0].isdigit()] in prefixflow("plan", "job.yaml", "--show", 0).out
+
+
+def test_an_unclear_label_column_is_left_to_the_user(init):
+    init({"text": TEXTS, "region": list("nnss"), "team": list("abab")})
+    assert list(Job.from_file("job.yaml").tasks) == ["short_summary"]
+    assert all(f"#   expected: {name}" in Path("job.yaml").read_text() for name in ("region", "team"))
 
 
 def test_labels_come_from_every_row(init):

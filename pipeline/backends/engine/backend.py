@@ -1,8 +1,8 @@
 """Starts the engine where the options put it."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -25,7 +25,10 @@ _ALONE_AT_ONCE = 32
 
 
 class EngineBackend:
-    def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
+    def __init__(self, checkpoint: Checkpoint, options: Options, make_room: Callable[[], None] | None = None) -> None:
+        """With `make_room`, which is called before they start, its workers outlive a run that ends well."""
+        self._make_room, self._resources = make_room, ExitStack()
+        self._pool: Pool | None = None
         self.checkpoint, self.model, self._options = checkpoint, checkpoint.model, options
         self._isolates = options.isolates(checkpoint.settings.device)
 
@@ -34,10 +37,25 @@ class EngineBackend:
 
     @contextmanager
     def start(self, attempt: Attempt) -> Iterator[Pool]:
-        with self._executor(
-            replace(self.checkpoint.settings, attempt=attempt.name, cache=attempt.prefixes)
-        ) as executor:
-            yield Pool(executor, self.model.uses_branch_points)
+        has_ended_well = False
+        try:
+            if self._pool:
+                self._pool.attempts, self._pool.stats = [(attempt.name, attempt.prefixes)], []
+            else:
+                if self._make_room:
+                    self._make_room()
+                settings = replace(self.checkpoint.settings, attempt=attempt.name, cache=attempt.prefixes)
+                executor = self._resources.enter_context(self._executor(settings))
+                self._pool = Pool(executor, self.model.uses_branch_points)
+            yield self._pool
+            has_ended_well = True
+        finally:
+            if not (has_ended_well and self._make_room):
+                self.close()
+
+    def close(self) -> None:
+        self._pool = None
+        self._resources.close()
 
     def answer_alone(self, requests: list[Request]) -> list[Answer]:
         """The engine lives for this call alone, so that the run's own finds the memory free."""

@@ -13,6 +13,7 @@ from prefixflow.pipeline.backends.backend import Progress, Work
 from prefixflow.pipeline.backends.engine.assignment import Assignment
 from prefixflow.pipeline.backends.engine.executor import Death, Executor
 from prefixflow.pipeline.backends.engine.worker import LOOKAHEAD, Call, Report
+from prefixflow.pipeline.caches.database import PrefixSettings
 from prefixflow.pipeline.errors import JobError, RunError, TransientError
 from prefixflow.pipeline.planning.shards import add_branch_points
 from prefixflow.pipeline.records import Answer, Request, WorkerStats
@@ -70,6 +71,8 @@ class Pool:
         self.executor, self.states = executor, [_WorkerState() for _ in range(executor.size)]
         self.stats: list[WorkerStats] = []
         """Those that are yet to be reported."""
+        self.attempts: list[tuple[str, PrefixSettings | None]] = []
+        """The one under way, unless it started the workers."""
         self.uses_branch_points, self._has_loaded = uses_branch_points, False
         for worker in range(executor.size):
             executor.start(worker)
@@ -168,7 +171,7 @@ class Dispatcher:
         if not (state.unanswered and (any(call) or len(state.calls) < self._executor.depth)):
             return False
         state.calls.append(len(requests))
-        self._executor.send(worker, call)
+        self._executor.send(worker, call._replace(attempts=self._pool.attempts if requests else ()))
         state.follow_ups, state.released = [], []
         return True
 

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prefixflow.engine import Completion, EngineError
 from prefixflow.engine import Request as EngineRequest
@@ -14,6 +14,9 @@ from prefixflow.pipeline.errors import JobError, RunError
 from prefixflow.pipeline.models.folder import ModelFolder, unchanged
 from prefixflow.pipeline.prompts.tokenizer import ModelTokenizer
 from prefixflow.pipeline.records import Answer, Request, WorkerStats
+
+if TYPE_CHECKING:
+    from prefixflow.pipeline.caches.prefixes import PrefixCache
 
 LOOKAHEAD = 256
 """A worker wants its next shard when fewer requests than this are waiting, so that its batch never drains."""
@@ -48,6 +51,8 @@ class Call(NamedTuple):
     """They run first, on the KV that is held for them."""
     released: Sequence[int] = ()
     """The order of each answered request whose KV need be held no longer."""
+    attempts: Sequence[tuple[str, PrefixSettings | None]] = ()
+    """For a worker that outlives its first run: whose requests these are, and where their prefixes are stored."""
 
 
 class Report(NamedTuple):
@@ -65,10 +70,9 @@ class Worker:
     def __init__(self, settings: WorkerSettings, number: int) -> None:
         # Here, so that importing the pipeline does not import torch.
         from prefixflow.engine import Engine
-        from prefixflow.pipeline.caches.prefixes import PrefixCache
 
         started = time.perf_counter()
-        self._prefixes = PrefixCache(settings.cache) if settings.cache else None
+        self._prefixes = _prefix_cache(settings.cache)
         try:
             with unchanged(settings.folders):
                 self._engine = engine = Engine(
@@ -100,6 +104,11 @@ class Worker:
     def work(self, call: Call) -> Report:
         """Take on the requests, and run for a moment: until it is time to report, or to ask for more."""
         engine, answers = self._engine, list[Answer]()
+        for attempt, cache in call.attempts:
+            if attempt != self._attempt:
+                self._attempt = self._stats.attempt = attempt
+                self._prefixes = _prefix_cache(cache)
+                engine.use_prefixes(self._prefixes)
         engine.follow([self._take(request) for request in call.follow_ups], call.released)
         self._backlog += call.requests
         forward, had_enough = engine.forward_tokens, self._waiting >= LOOKAHEAD
@@ -170,3 +179,9 @@ class Worker:
             attempt=self._attempt,
         )
         return self._decoders.read(request.decoding, completion, answer, request.must_end)
+
+
+def _prefix_cache(settings: PrefixSettings | None) -> "PrefixCache | None":
+    from prefixflow.pipeline.caches.prefixes import PrefixCache
+
+    return PrefixCache(settings) if settings else None

@@ -46,7 +46,8 @@ def test_a_browser_shows_the_page_offline_with_rows_as_text(comparison):
             assert events == [url]
             assert page.locator("script, img").count() == 0
             assert HOSTILE in page.locator("body").inner_text()
-            assert page.locator("h1").inner_text().startswith("Caching saved")
+            first_screen = page.locator("section").first.bounding_box()
+            assert page.locator(".tile").count() == 3 and first_screen["y"] + first_screen["height"] < 800
             assert page.locator("svg:visible").count() == 4
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))

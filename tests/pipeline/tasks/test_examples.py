@@ -4,7 +4,7 @@ from collections import Counter
 import polars as pl
 import pytest
 
-from prefixflow.pipeline import JobError
+from prefixflow.pipeline import JobError, plan_job
 
 LABELS = ["bill", "bug", "late"]
 POOL = pl.DataFrame({"user": [f"ticket {n}" for n in range(30)], "assistant": ["bill"] * 20 + ["bug", "late"] * 5})
@@ -96,3 +96,15 @@ def test_an_example_looks_like_the_real_turn(make_job, show, document, task, giv
     tasks = {"t": {**task, "examples": [{"user": given, "assistant": "n"}]}}
     job = make_job([{"text": "Fine pie.", "ask": "Tasty"}], document=document, tasks=tasks)
     assert f"user\n{shown}<|im_end|>\n<|im_start|>assistant\nn<" in show(job)["text"]
+
+
+@pytest.mark.parametrize("prompt", ["Judge: {{ text }}", "{{ title }}: {{ text }}"])
+def test_tables_with_their_own_columns_stand_beside_listed_examples(make_job, tmp_path, prompt):
+    own = pl.DataFrame({"title": "Judge", "text": [f"own {n}" for n in range(5)], "truth": ["X", "x", "y", "y", None]})
+    own.write_csv(tmp_path / "own.csv")
+    other = {"table": pl.DataFrame({"q": ["Judge: other"], "a": ["z"]}), "user": "q", "assistant": "a"}
+    examples = [tmp_path / "own.csv", {"user": "Judge: listed", "assistant": "x"}, other]
+    task = {"prompt": prompt, "labels": list("xyz"), "expected": "truth", "examples": examples, "examples_per_label": 1}
+    plan = plan_job(make_job([{"title": "a", "text": "b", "truth": "x"}], tasks={"a": task}), show=0)
+    assert [plan.prompts[0]["text"].count(f"user\nJudge: {word}") for word in ("own", "other", "listed")] == [2, 1, 1]
+    assert (plan.tasks[0]["examples"], plan.tasks[0]["examples_left_out"]) == (4, 3)

@@ -1,0 +1,59 @@
+"""The time and memory of `show`, `status` and `diff`, on a small run whose rows are repeated to any number."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import polars as pl
+
+from prefixflow.pipeline.store.folder import RunFolder
+
+
+def grown(source: Path, target: Path, rows: int, seed: int) -> Path:
+    """With the answers of other rows, so that two of them differ."""
+    copy = RunFolder(Path(shutil.copytree(source, target)))
+    picks, number = pl.int_range(rows, eager=True).shuffle(seed), pl.int_range(pl.len()).alias("row")
+    for file in (copy.results, copy.ledger, copy.verdicts):
+        table = pl.read_parquet(file)
+        table[picks % len(table)].with_columns(number).write_parquet(file)
+    table, cells = pl.read_ipc_stream(copy.input), RunFolder(source).mapped_input().schema
+    copy.input.unlink()
+    copy.keep_input(cells, table[picks % len(table)].to_arrow().cast(cells).to_batches(8192), compress=True)
+    return target
+
+
+def measure(*arguments: object) -> dict[str, float]:
+    started = time.perf_counter()
+    child = subprocess.Popen([sys.executable, "-m", "prefixflow.cli", *map(str, arguments)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"{arguments} failed")
+    return {"seconds": round(time.perf_counter() - started, 2), "peak_mb": usage.ru_maxrss >> 10}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, help="a finished run with `expected` and no `id`")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1000, 1_000_000])
+    given = parser.parse_args()
+    for rows in given.rows:
+        # In another process, since a child's peak memory starts from its parent's.
+        with TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            first, second = (
+                pool.submit(grown, given.run, Path(folder, str(seed)), rows, seed).result() for seed in (1, 2)
+            )
+            for command in ("status", "show --wrong", "show --json", "diff"):
+                runs = [first, second] if command == "diff" else [first]
+                print(json.dumps({"rows": rows, "command": command} | measure(*command.split(), *runs)))
+
+
+if __name__ == "__main__":
+    main()
