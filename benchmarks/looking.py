@@ -24,9 +24,9 @@ def grown(source: Path, target: Path, rows: int, seed: int) -> Path:
     for file in (copy.results, copy.ledger, copy.verdicts):
         table = pl.read_parquet(file)
         table[picks % len(table)].with_columns(number).write_parquet(file)
-    table, cells = pl.read_ipc_stream(copy.input), RunFolder(source).mapped_input().schema
+    cells = RunFolder(source).mapped_input()
     copy.input.unlink()
-    copy.keep_input(cells, table[picks % len(table)].to_arrow().cast(cells).to_batches(8192), compress=True)
+    copy.keep_input(cells.schema, cells.take(picks.to_numpy() % len(cells)).to_batches(8192), compress=True)
     return target
 
 

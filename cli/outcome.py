@@ -93,6 +93,8 @@ def _print_quality(task: str, metrics: Mapping[str, Any]) -> None:
     if "calibration_rows" in metrics:
         figures.append(("not scored", f"{metrics['calibration_rows']:,}", "rows that served for calibration"))
     print_figures(f"Quality of {task}, on {metrics['rows']:,} {'row' if metrics['rows'] == 1 else 'rows'}", figures)
+    if metrics.get("accuracy", 1) <= metrics.get("baselines", {}).get("commonest_label", 0) < 1:
+        print_text("That is no better than giving every row one label. Try examples and a calibration.\n")
     if thresholds := metrics.get("thresholds"):
         points = [(f"{math.floor(1000 * t['confidence']) / 1000}", t["coverage"], t["accuracy"]) for t in thresholds]
         lines = dict.fromkeys((least, f"{covered:.1%}", f"{right:.1%}") for least, covered, right in points)
@@ -132,5 +134,9 @@ def _print_savings(summary: Mapping[str, Any]) -> None:
 def _cost(summary: Mapping[str, Any]) -> list[tuple[str, str, str]]:
     if (cost := own_cost(summary, None)) is None or not summary["rows"]:
         return []
-    each, month = map(money, cost.scaled(summary["rows"]))
-    return [("cost", money(cost.usd), cost.name), ("  for 1,000 rows", each, ""), ("  for 30 such nights", month, "")]
+    each, month = cost.scaled(summary)
+    return [
+        ("cost", money(cost.usd), cost.name),
+        ("  for 1,000 new rows", each, ""),
+        ("  for 30 nights like it", month, ""),
+    ]

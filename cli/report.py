@@ -28,9 +28,12 @@ def report(
         from prefixflow.pipeline.prices.bills import money
 
         pricing = Pricing.of(**options.given(price=price, hourly_price=hourly_price))
-        page, priced, (rows, choices) = report_anywhere(runs, output, pricing)
+        page, priced, (summary, choices) = report_anywhere(runs, output, pricing)
     print_prices(priced["prices"])
     if choices:
-        columns = [Column(), *(Column(name, justify="right") for name in ("this run", "1,000 rows", "30 nights"))]
-        print_table("Cost", [(each.name, *map(money, (each.usd, *each.scaled(rows)))) for each in choices], columns)
+        columns = [
+            Column(),
+            *(Column(name, justify="right") for name in ("this run", "1,000 new rows", "30 nights like it")),
+        ]
+        print_table("Cost", [(each.name, money(each.usd), *each.scaled(summary)) for each in choices], columns)
     print_text(f"Report: {page}")

@@ -1,7 +1,9 @@
 """How two runs differ: in their jobs, and row by row."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,9 +14,12 @@ from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.looking.rows import ID, ROW, Rows
 from prefixflow.pipeline.looking.showing import shown_columns
 from prefixflow.pipeline.looking.stored_run import StoredRun
+from prefixflow.pipeline.prompts.messages import without_nulls
 from prefixflow.pipeline.store.fingerprint import FILES, INPUT
+from prefixflow.pipeline.tables.reading import ReadingSettings
 
 BEFORE = "\0before"
+_PICKS_ROWS = re.compile("|".join([INPUT, "--sample", *ReadingSettings.model_fields]))
 _SETTINGS = ("model", "revision", "adapter", "adapter_revision", "model_options", "dtype")
 
 
@@ -61,6 +66,8 @@ def diff(before: Rows, after: Rows) -> Diff:
     for task in names:
         old = _side(before, task).rename({ROW: BEFORE, "answer": "before", "is_right": "was_right"})
         both = pairs.join(old, BEFORE).join(_side(after, task).rename({"answer": "after"}), ROW)
+        if before.is_json(task) and not (before.run.summary and after.run.summary):
+            both = both.with_columns(pl.col("before", "after").map_elements(_respelled, pl.String))
         was, is_right = pl.col("was_right"), pl.col("is_right")
         verdict = pl.when(~was & is_right).then(pl.lit("fixed")).when(was & ~is_right).then(pl.lit("broken"))
         both = both.with_columns(
@@ -68,9 +75,11 @@ def diff(before: Rows, after: Rows) -> Diff:
         )
         tasks.append(_change(task, both))
         parts.append(both.filter(pl.col("is_changed") | pl.col("verdict").is_not_null()))
-    rows = after.withheld(pl.concat(parts).sort(ROW, maintain_order=True), ["before", "after"])
+    rows = after.withheld(
+        pl.concat(parts).sort(ROW, maintain_order=True), ["before", "after", *["name"] * bool(after.id)]
+    )
     rows = (
-        before.withheld(rows.rename({ROW: "\0after", BEFORE: ROW}), ["before", "after"])
+        before.withheld(rows.rename({ROW: "\0after", BEFORE: ROW}), ["before", "after", *["name"] * bool(after.id)])
         .drop(ROW)
         .rename({"\0after": ROW})
     )
@@ -102,6 +111,22 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
 
 
+def _respelled(text: str) -> str:
+    """An unfinished run has JSON as the model wrote it, and each item's as text."""
+
+    def parsed(value: Any) -> Any:
+        with suppress(ValueError):
+            return json.loads(value) if isinstance(value, str) else value
+        return value
+
+    value = parsed(text)
+    return json.dumps(
+        without_nulls(list(map(parsed, value)) if isinstance(value, list) else value),
+        sort_keys=True,
+        ensure_ascii=False,
+    )
+
+
 def _side(rows: Rows, task: str) -> pl.DataFrame:
     return rows.results.select(ROW, answer=rows.answer(task)).join(rows.verdicts(task).drop("expected"), ROW, "left")
 
@@ -122,7 +147,7 @@ def _pairs(before: Rows, after: Rows) -> pl.DataFrame:
     name = pl.col(ID) if after.id else pl.col(ROW)
     if before.id and after.id:
         keys = [side.results.select(ROW, key=pl.col(ID).cast(pl.String)) for side in (before, after)]
-    elif all(old.get(part) == new.get(part) for part in (INPUT, "--sample")):
+    elif all(old.get(part) == new.get(part) for part in old | new if _PICKS_ROWS.search(part)):
         keys = [side.results.select(ROW, key=ROW) for side in (before, after)]
     elif columns := [column for column in shown_columns(after) if column in before.input_columns]:
         keys = [_hashed(side, columns) for side in (before, after)]

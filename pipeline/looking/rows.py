@@ -61,6 +61,9 @@ class Rows:
         as_json = pl.struct(a=column).struct.json_encode().str.strip_prefix('{"a":').str.strip_suffix("}")
         return pl.when(column.is_not_null()).then(as_json).alias(task)
 
+    def is_json(self, task: str) -> bool:
+        return any(self._keys(task).get(key) for key in ("schema", "multiple", "for_each"))
+
     def confidence(self, task: str) -> pl.Expr | None:
         """Of a label that has none, its probability, which is never more."""
         names = [name for name in (f"{task}_confidence", f"{task}_probability") if name in self.results.columns]
@@ -81,7 +84,10 @@ class Rows:
             return pl.DataFrame(schema=_VERDICTS)
         assert column
         cells = self.inputs([column]).select(ROW, cell=pl.col(column).cast(pl.String))
-        pairs = self.results.select(ROW, answer=self.answer(task)).join(cells, ROW)
+        if self._keys(task).get("examples") or self._keys(task).get("calibration"):
+            logger.warning("%s has stored no verdicts, so rows that served as examples are scored too.", self.run.place)
+        asked = self.results.filter(pl.col(task).is_not_null() | (pl.col("status") != "ok"))
+        pairs = asked.select(ROW, answer=self.answer(task)).join(cells, ROW)
         return judge(pairs, self._keys(task), self.run.settings.get("classes", {}).get(task, ()))
 
     @cached_property

@@ -15,9 +15,10 @@ class Choice(NamedTuple):
     name: str
     usd: float
 
-    def scaled(self, rows: int) -> tuple[float, float]:
-        """For 1,000 rows, and for a month of such nights."""
-        return 1000 * self.usd / max(rows, 1), NIGHTS * self.usd
+    def scaled(self, summary: Mapping[str, Any]) -> tuple[str, str]:
+        """For 1,000 rows that have no stored answer, and for a month of such nights."""
+        rows = summary["rows"] * (1 - summary["skipped_tokens"] / max(1, summary["prompt_tokens"]))
+        return money(1000 * self.usd / rows) if rows else "n/a", money(NIGHTS * self.usd)
 
 
 def own_cost(summary: Mapping[str, Any], hourly_price: float | None) -> Choice | None:

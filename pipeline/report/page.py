@@ -29,7 +29,7 @@ _TREND_LABELS = 8
 
 
 class Costs(NamedTuple):
-    rows: int
+    summary: dict[str, Any]
     choices: list[Choice]
 
 
@@ -85,7 +85,7 @@ def write_report(
             file.write(page.encode())
     except OSError as error:
         raise RunError(f"cannot write to {out.path}: {error.strerror or error}") from error
-    return out.report, {"prices": run.prices, **machine}, Costs(run.summary["rows"], [*filter(None, [own]), *others])
+    return out.report, {"prices": run.prices, **machine}, Costs(run.summary, [*filter(None, [own]), *others])
 
 
 def _total(runs: Sequence[FinishedRun], hourly: float | None) -> dict[str, Any]:

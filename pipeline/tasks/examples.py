@@ -13,6 +13,7 @@ from prefixflow.pipeline.answers.labels import Labels, as_label
 from prefixflow.pipeline.answers.schema import Schema
 from prefixflow.pipeline.answers.subschemas import JsonSchema, resolve, types_of, with_pointers
 from prefixflow.pipeline.errors import JobError, RowError, suggestion
+from prefixflow.pipeline.job.caching import Sensitive
 from prefixflow.pipeline.job.files import JobFiles
 from prefixflow.pipeline.job.task import Example, ExampleTable, Task
 from prefixflow.pipeline.prompts.layout import Shot
@@ -21,6 +22,7 @@ from prefixflow.pipeline.tables.names import template_name
 from prefixflow.pipeline.tables.rows import Row, describe, read_rows
 from prefixflow.pipeline.tasks.expected import plain_text, read_expected
 from prefixflow.pipeline.tasks.kinds import Kind
+from prefixflow.pipeline.tasks.privacy import Privacy
 from prefixflow.pipeline.templates.template import to_json
 
 logger = logging.getLogger(__name__)
@@ -31,6 +33,8 @@ class AsInput(NamedTuple):
 
     columns: Sequence[str]
     text: Callable[[Row], str]
+    sensitive: Sensitive | None
+    """The job's. Such a row is no example, since every prompt would show it."""
 
 
 class Examples(NamedTuple):
@@ -69,7 +73,7 @@ def examples_of(name: str, task: Task, kind: Kind, seed: int, files: JobFiles, a
 def _rows(
     given: ExampleTable, expected: str | None, kind: Kind, files: JobFiles, place: str, as_input: AsInput
 ) -> Iterator[tuple[str, Any, Any] | None]:
-    """Each with where it stands. None for a row of the input's kind that nobody has labelled."""
+    """Each with where it stands. None for a row that is sensitive, or that nobody has labelled."""
     table, name = files.open(given.table, place)
     user = given.user or ("user" if {"user", "assistant"} <= set(map(template_name, table.names)) else None)
     answer = given.assistant or ("assistant" if "assistant" in table or not expected else expected)
@@ -82,11 +86,16 @@ def _rows(
             "To name others, write {table: FILE, user: COLUMN, assistant: COLUMN}."
         )
     files.remember(table, place, columns)
+    privacy = Privacy.of_examples(None if answer == "assistant" else as_input.sensitive, table, columns)
+    columns = list(dict.fromkeys([*columns, *privacy.columns]))
     classes = table.class_names(answer)
     for row in read_rows(table.batches(columns), columns):
         try:
             row.check()
             cell = row[answer]
+            if privacy.is_sensitive(row):
+                yield None
+                continue
             if answer != "assistant":
                 if (found := read_expected(cell, kind.decoding, classes)) is None:
                     yield None

@@ -1,7 +1,8 @@
 """Whose a row is, and whether it may be stored or shown."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 import regex
 
@@ -42,6 +43,13 @@ class Privacy:
         """Whether any row can be sensitive."""
         self.is_needed = bool(self._tenant) or self.has_sensitive
         self._last: tuple[Row | None, bool] = None, False
+
+    @classmethod
+    def of_examples(cls, sensitive: Sensitive | None, table: Table, columns: Sequence[str]) -> Self:
+        """Their table need not have the column of marks."""
+        if sensitive and sensitive.column and sensitive.column not in table:
+            sensitive = sensitive.model_copy(update={"column": None})
+        return cls(Job(sensitive=sensitive), table, columns)
 
     def tenant(self, row: Row) -> str | None:
         """Raises `RowError`."""

@@ -111,7 +111,7 @@ class TemplatedTask(RowTask):
         self._check_intent(every, around)
         own = dict.fromkeys(filter(None, [job.document, *self._inputs]))
         self._own_columns = [column for column in own if column not in self.references]
-        as_input = AsInput(self._own_columns, self._as_example)
+        as_input = AsInput(self._own_columns, self._as_example, job.sensitive)
         listed, picked, left_out = examples_of(name, task, kind, sampling.get("seed", 0), files, as_input)
         self._example_texts = {plain_text(shot.user) for shot in [*picked, *listed]}
         self.picks_examples, labels = bool(task.nearest_examples), kind.decoding.labels or ()

@@ -79,13 +79,21 @@ def test_diff_pairs_rows_and_tests_the_change(job, ask, id):
 
 def test_a_run_is_read_while_it_runs_and_once_it_has_stopped(job, ask):
     table = pl.concat([TABLE, TABLE[:1].with_columns(key=pl.lit("twin"))])
-    own = job(table=table, id="key")
-    with open_run(own, Options.of(output="run", shard_rows=10, kv_memory="4MB")) as running:
+    schema = {
+        "type": "object",
+        "properties": {"x": {"type": "boolean"}},
+        "required": ["x"],
+        "additionalProperties": False,
+    }
+    more = {"form": {"prompt": "{{ text }}", "schema": schema, "max_tokens": 40}}
+    more["rare"] = {"prompt": "{{ text }}?", "labels": ["a", "b"], "expected": "truth", "when": "key == 'k0'"}
+    own = job(table=table, id="key", more=more)
+    with open_run(own, Options.of(output="run", shard_rows=60, kv_memory="4MB")) as running:
         assert ask("status", "run")[0]["rows"] is None
         assert ask("show", "run") == []
         running.answer(*next(running.shards()))
         [status] = ask("status", "run")
-        assert status["state"] == "running" and 11 <= status["answered_rows"] <= 41
+        assert status["state"] == "running" and 1 <= status["answered_rows"] <= 41
     assert ask("status", "run")[0]["state"] == "stopped"
     so_far, wrong = read_run("run").results, ask("show", "run", "--wrong")
     whole = run(own, "whole").results
@@ -98,8 +106,11 @@ def test_a_run_is_read_while_it_runs_and_once_it_has_stopped(job, ask):
 
 def test_sensitive_rows_are_withheld(job, ask, prefixflow):
     table = TABLE.with_columns(text=pl.lit("secret ") + pl.col("text"), sensitive=True)
-    run(job(table=table, id="key"), "a"), run(job("{{ text }} river", table), "b")
-    for arguments in [("show", "a"), ("show", "a", "--row", 1), ("diff", "a", "b"), ("report", "a")]:
+    run(job(table=table, id="key"), "a"), run(job("{{ text }} river", table, id="key"), "b")
+    table[:3].write_parquet("rows.parquet")
+    run(job(more={"shots": {"prompt": "{{ text }}", "examples": "rows.parquet", "expected": "truth"}}), "c")
+    looks = [("show", "a"), ("show", "a", "--row", 1), ("show", "c", "--row", 2)]
+    for arguments in [*looks, ("diff", "a", "b"), ("diff", "a", "b", "--json"), ("report", "a")]:
         status, out, _ = prefixflow(*arguments)
         assert status == 0 and "secret" not in out and "k1" not in out
     assert "secret" not in Path("a/report.html").read_text()
