@@ -30,7 +30,7 @@ class ProgressArtifacts:
             self._bars[round_index] = bar, percent
 
 
-def publish_summary(name: str, result: RunResult) -> None:
+def show_summary(name: str, result: RunResult) -> None:
     """Runs of one job share a key, so Prefect shows them as versions of one artifact."""
     key = "-".join(["prefixflow", *re.findall("[a-z0-9]+", name.lower())])
     create_markdown_artifact(_markdown(result), key=key, description=f"Summary of run {result.summary['run_id']}")

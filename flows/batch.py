@@ -14,7 +14,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
 from prefect.states import Completed
 
-from prefixflow.flows.artifact import ProgressArtifacts, publish_summary
+from prefixflow.flows.artifact import ProgressArtifacts, show_summary
 from prefixflow.flows.failures import FailedRowsError, fail_after_crash, failed_state, may_pass, result_of
 from prefixflow.flows.server import TemporaryServer, has_server, inside_prefect
 from prefixflow.pipeline import Job, RunError, RunResult
@@ -79,7 +79,7 @@ def run_batch(job: Job | str | Path, **options: Any) -> RunResult | State[Any]:
                     client.set_flow_run_name(context.flow_run.id, run.folder.name)
             _answer_shards(run)
             result = run.finish()
-        publish_summary(run.name, result)
+        show_summary(run.name, result)
         return result if result.ok else failed_state(FailedRowsError(result))
     except Exception as error:
         return failed_state(error)

@@ -20,7 +20,7 @@ class Attempt(NamedTuple):
     """It goes into answers and stats."""
     folder: Path
     """For what a back end must remember across attempts."""
-    publish: Callable[[], None]
+    sync: Callable[[], None]
     """Makes what is in that folder last, if the run is kept in an object store."""
     prefixes: PrefixSettings | None
     """Where it may keep KV for later runs."""

@@ -27,12 +27,12 @@ class Answering:
         follow_ups: FollowUps | None,
         remember: Callable[[list[Answer]], None],
         early_stop: EarlyStop,
-        publish: Callable[[], None],
+        sync: Callable[[], None],
         unit: str,
         watch: Watch,
     ) -> None:
         self._watch = watch
-        self._round, self._remember, self._early_stop, self._publish = round_, remember, early_stop, publish
+        self._round, self._remember, self._early_stop, self._sync = round_, remember, early_stop, sync
         kept = round_.resume()
         self._tracker = tracker = ShardTracker(round_, follow_ups)
         self._pending = set(tracker.pending)
@@ -76,7 +76,7 @@ class Answering:
     def _advance(self) -> None:
         if (started := time.monotonic()) >= self._save_at:
             self._save_parts()
-            self._publish()
+            self._sync()
             now = time.monotonic()
             self._save_at = now + min(max(SAVE_SECONDS, (now - started) / _SAVING_SHARE), _SLOW_SAVE_SECONDS)
         elif self._has_paid:

@@ -42,7 +42,7 @@ class Output:
         self, place: Place, home: RunFolder, fingerprint: Fingerprint, options: Options, is_private: bool
     ) -> None:
         self.place, self._home = place, home
-        self._replacement = replacement = Replacement(home, self.publish)
+        self._replacement = replacement = Replacement(home, self.sync)
         if replacement.is_whole:
             self._replace()
         elif replacement.folder.read_manifest() is None:
@@ -68,7 +68,7 @@ class Output:
             if self.manifest["format_version"] < FORMAT_VERSION:  # Older releases cannot read what is added now.
                 write_json(self.folder.manifest, self.manifest)
             self.folder.drop_leftovers()
-            self.publish()
+            self.sync()
 
     def keep(self, input: Input, settings: Mapping[str, Any], *, compress: bool) -> Input:
         """The run's own copy, so that a table replaced during the night cannot mix into it."""
@@ -78,23 +78,23 @@ class Output:
                 write_json(self.folder.settings, settings)
         return replace(input, batches=self.folder.input_batches)
 
-    def publish(self) -> None:
-        retrying(self.try_to_publish)
+    def sync(self) -> None:
+        retrying(self.try_to_sync)
 
-    def try_to_publish(self) -> None:
+    def try_to_sync(self) -> None:
         with writing_to(self.place.name):
-            self.place.publish()
+            self.place.sync()
 
     def retire_rounds(self, first: int) -> None:
         if rounds := [each for each in round_folders(self.folder.work) if each.index >= first]:
             for each in reversed(rounds):
                 each.retire()
-            self.publish()
+            self.sync()
 
     def finish(self, summary: dict[str, Any]) -> dict[str, Any]:
         """Once the results are written. Returns the summary as it is stored."""
         summary = write_json(self.folder.summary, summary)
-        self.publish()
+        self.sync()
         if self.folder is not self._home:
             self._replace()
         return summary
@@ -111,7 +111,7 @@ class Output:
                 )
             if is_stale or not file.exists():
                 export_results(results, file, kind, flat)
-        self.publish()
+        self.sync()
         return self.place.shown / file.name
 
     def _set_failures_aside(self) -> None:

@@ -112,7 +112,7 @@ class Run:
         """Return once the shard is stored. After a `TransientError` it can be called again."""
         with self._writing():
             self._answering[round_index].wait_for(shard)
-        self._output.try_to_publish()
+        self._output.try_to_sync()
 
     def share_done(self, round_index: int) -> float:
         return self._answering[round_index].share_done
@@ -140,7 +140,7 @@ class Run:
         if lane.backend not in self._started:
             self._stop_workers()
             prefixes = lane.cache.prefix_settings if lane.cache else None
-            attempt = Attempt(self._attempt, self._output.folder.work, self._output.publish, prefixes)
+            attempt = Attempt(self._attempt, self._output.folder.work, self._output.sync, prefixes)
             self._started[lane.backend] = self._running.enter_context(lane.backend.start(attempt))
         return self._started[lane.backend]
 
@@ -157,7 +157,7 @@ class Run:
         unit = "rows" if len(checked.tasks.in_order) == 1 and round_.plan.is_last and not round_.index else "requests"
         remember = partial(lane.cache.remember, run_id=self.run_id) if lane.cache else lambda _: None
         watch = Watch(checked.tasks, checked.input, checked.privacy, round_)
-        return Answering(round_, workers, follow_ups, remember, early_stop, self._output.try_to_publish, unit, watch)
+        return Answering(round_, workers, follow_ups, remember, early_stop, self._output.try_to_sync, unit, watch)
 
     def _each_round(self) -> Iterator[Round]:
         """Each round, planned or read back once the one before is answered."""
@@ -186,7 +186,7 @@ class Run:
         round_ = write_round(
             folder, job, options, lane.builder, self._rounds, sources, self._attempt, lane.backend.expect
         )
-        self._output.publish()
+        self._output.sync()
         return round_
 
     def _start_ahead(self, lane: _Lane, requests: list[Request], _: object) -> list[Answer]:

@@ -32,7 +32,7 @@ class LocalPlace:
         """While this is entered, `path` has the run's files."""
         yield
 
-    def publish(self) -> None:
+    def sync(self) -> None:
         """Make what is in `path` last."""
 
 
@@ -67,7 +67,7 @@ class RemotePlace:
         finally:
             self._remove_copy()
 
-    def publish(self) -> None:
+    def sync(self) -> None:
         """Raises `OSError` if the store cannot be reached."""
         self._lease.confirm()
         self._mirror.upload()

@@ -16,9 +16,9 @@ from prefixflow.pipeline.store.folder import NEXT, RunFolder
 class Replacement:
     """It exists while its manifest does."""
 
-    def __init__(self, home: RunFolder, publish: Callable[[], None]) -> None:
-        """An object store gets the changes between two calls of `publish` in an order of its own."""
-        self._home, self._publish = home, publish
+    def __init__(self, home: RunFolder, sync: Callable[[], None]) -> None:
+        """An object store gets the changes between two calls of `sync` in an order of its own."""
+        self._home, self._sync = home, sync
         self.folder = RunFolder(home.path / NEXT)
 
     @property
@@ -49,7 +49,7 @@ class Replacement:
         home, new = self._home, self.folder
         if home.work.exists():
             shutil.rmtree(home.work)
-        self._publish()
+        self._sync()
         # Without symbolic links, as in an object store, there is a moment in which no summary vouches for the files.
         try:
             _switch_at_once(home.outputs, new.path)
@@ -62,18 +62,18 @@ class Replacement:
                 file.unlink(missing_ok=True)
         for scratch in list(new.path.glob(".switch-*")):
             shutil.rmtree(scratch)
-        self._publish()
+        self._sync()
         shutil.copytree(new.work, home.work, copy_function=_link)
         sync_folder(home.path)
-        self._publish()
+        self._sync()
         self.discard()
 
     def discard(self) -> None:
         if self.folder.path.exists():
             self.folder.manifest.unlink(missing_ok=True)
-            self._publish()
+            self._sync()
             shutil.rmtree(self.folder.path)
-            self._publish()
+            self._sync()
 
 
 def _switch_at_once(files: Sequence[Path], new: Path) -> None:

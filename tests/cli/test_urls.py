@@ -42,15 +42,15 @@ def test_a_stopped_run_resumes_from_the_bucket_alone(bucket, options, tmp_path, 
     reply = {"prompt": "{{ prompt }}", "examples": bucket.url("examples.jsonl")}
     tasks = {"reply": reply, "label": {"prompt": "{{ prompt }}", "labels": bucket.url("labels.txt")}}
     job, output = Job(input=bucket.url("in.jsonl"), context=bucket.url("facts"), tasks=tasks), bucket.url("run")
-    publish, calls = RemotePlace.publish, iter(range(100))
+    sync, calls = RemotePlace.sync, iter(range(100))
 
     def publish_a_few(place):
         if next(calls) == 7:
             raise KeyboardInterrupt
-        publish(place)
+        sync(place)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(RemotePlace, "publish", publish_a_few)
+        patch.setattr(RemotePlace, "sync", publish_a_few)
         run_job(job, output, **options)
     resumed, local = run_job(job, output, **options), run_job(job, tmp_path / "local", **options)
 

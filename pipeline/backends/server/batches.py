@@ -69,7 +69,7 @@ class Batches:
     """A model's workers. A batch is forgotten only after its answers are stored."""
 
     def __init__(self, connection: Connection, api: BatchApi, attempt: Attempt, address: str) -> None:
-        self.connection, self.api, self.publish, self.address = connection, api, attempt.publish, address
+        self.connection, self.api, self.sync, self.address = connection, api, attempt.sync, address
         self.folder = attempt.folder / BATCHES
         self.collected: list[Batch] = []
 
@@ -82,7 +82,7 @@ class Batches:
 
     def forget_collected(self) -> None:
         if self.collected:
-            self.publish()
+            self.sync()
         while self.collected:
             (batch := self.collected.pop()).file.unlink()
             self.connection.spending.settle(batch.worst_usd, batch.usd)
@@ -185,7 +185,7 @@ class BatchDispatcher:
     def _write(self, batch: Batch) -> None:
         self._batches.folder.mkdir(exist_ok=True)
         batch.write()
-        self._batches.publish()
+        self._batches.sync()
 
     def _give_up(self, batch: Batch) -> None:
         """It never ran, so its requests wait for another."""

@@ -14,7 +14,7 @@ class Spending:
     """A request counts at its worst from before it is sent until its reply says better, or for good if none comes."""
 
     def __init__(self, attempt: Attempt, cap: float | None) -> None:
-        self._file, self._publish, self._cap = attempt.folder / SPENDING, attempt.publish, cap
+        self._file, self._sync, self._cap = attempt.folder / SPENDING, attempt.sync, cap
         self._usd = self._written = spent_at_most(attempt.folder)
 
     def allows(self, worst: float) -> bool:
@@ -40,5 +40,5 @@ class Spending:
 
     def _write(self, usd: float) -> None:
         write_json(self._file, {"usd_at_most": usd})
-        self._publish()
+        self._sync()
         self._written = usd

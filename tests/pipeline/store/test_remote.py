@@ -26,7 +26,7 @@ def write(place, files):
 def test_markers_leave_first_and_arrive_last_and_a_failed_upload_is_made_up(place, bucket, monkeypatch):
     with (first := place()).opened():
         write(first, dict.fromkeys(["run.json", "summary.json", "work/0/plan.json", "work/0/old", "work/same"], "1"))
-        first.publish()
+        first.sync()
     steps, upload, delete, faults = [], Url.upload, Url.delete, [OSError("connection reset")]
 
     def flaky_upload(url, source):
@@ -42,8 +42,8 @@ def test_markers_leave_first_and_arrive_last_and_a_failed_upload_is_made_up(plac
         monkeypatch.setattr(Url, "upload", flaky_upload)
         monkeypatch.setattr(Url, "delete", lambda url: (steps.append(f"-{url.name}"), delete(url)))
         with pytest.raises(OSError):
-            second.publish()
-        second.publish()
+            second.sync()
+        second.sync()
         steps = [step for step in steps if step != "+.lock"]
         assert steps == ["-summary.json", "-plan.json", "+new", "-old", "-plan.json", "+plan.json", "+summary.json"]
     kept = [".lock", "run.json", "summary.json", "work/1/new", "work/1/plan.json", "work/same"]
@@ -61,7 +61,7 @@ def test_a_second_live_run_is_refused_here_and_on_another_machine(place, monkeyp
             monkeypatch.setattr(socket, "gethostname", lambda host=host, second=is_second: host if second() else here)
             with pytest.raises(JobError, match="another run is writing to s3://"), place().opened():
                 pass
-        first.publish()
+        first.sync()
 
 
 def test_a_live_run_in_another_container_of_the_same_name_keeps_its_lease(place, monkeypatch, tmp_path):
@@ -71,7 +71,7 @@ def test_a_live_run_in_another_container_of_the_same_name_keeps_its_lease(place,
         monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
         with pytest.raises(JobError, match="another run is writing"), place().opened():
             pass
-        first.publish()
+        first.sync()
 
 
 @pytest.mark.parametrize("is_here", [True, False])
@@ -106,7 +106,7 @@ def test_a_run_that_lost_its_lease_writes_nothing_more(place, bucket):
         bucket.client.delete_object(Bucket=bucket.name, Key=key)
         write(held, {"run.json": "{}"})
         with pytest.raises(RunError, match="another run took over"):
-            held.publish()
+            held.sync()
     assert not bucket.files()
 
 
