@@ -28,7 +28,7 @@ def main() -> None:
     job = str(parser.parse_args().job.absolute())
     with TemporaryDirectory() as folder, run_kernel(cwd=folder) as kernel:
         for ending in ("", " Which is it?"):
-            kernel.execute_interactive(_CELL.format(job=job, ending=ending))
+            kernel.execute_interactive(_CELL.format(job=job, ending=ending))  # type: ignore[attr-defined]
 
 
 if __name__ == "__main__":

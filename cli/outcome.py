@@ -46,6 +46,10 @@ def print_outcome(result: RunResult) -> None:
         print_server(server["expected"], server["real"])
         for gap in server["gaps"]:
             print_text(f"{gap}\n")
+    if publish := result.summary.get("publish"):
+        changes = [(kind.replace("_", " "), f"{rows:,}", "") for kind, rows in result.summary["changes"].items()]
+        print_figures("Changes against the table as it was", changes)
+        print_text(f"Published: {publish['to']}" if publish["published"] else f"Not published: {publish['reason']}.")
     if result.already_finished:
         print_text("This run had already finished. Pass --overwrite to run it again.")
     print_text(f"Results: {result.results_path}")

@@ -13,6 +13,7 @@ from prefixflow.cli import options
 from prefixflow.cli.exits import exit_on_error, exit_on_signal
 from prefixflow.cli.prices import print_prices, print_server
 from prefixflow.cli.terminal import print_errors, print_figures, print_table, print_text, share, shorten
+from prefixflow.pipeline.figures import duration
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +66,7 @@ def _print_plan(planned: Mapping[str, Any]) -> None:
         f"Plan ({planned['layout'] or 'request table'})",
         [
             ("rows", f"{planned['rows']:,}", f"{planned['failed_rows']:,} will fail"),
+            ("  to compute", f"{planned['computed_rows']:,}", ""),
             ("requests", f"{planned['requests']:,}", f"{stored:,} have a stored result" if stored else ""),
             ("prompt tokens", f"{prompt:,}", ""),
             ("  to compute", f"{computed:,}", share(computed, prompt)),
@@ -72,6 +74,14 @@ def _print_plan(planned: Mapping[str, Any]) -> None:
             *([("  to skip", f"{skipped:,}", f"{share(skipped, prompt)}, stored or repeated")] if skipped else []),
         ],
     )
+    if planned["job_changes"]:
+        print_text(f"Stored answers no longer serve, since these have changed: {', '.join(planned['job_changes'])}.\n")
+    if cost := planned["own_cost"]:
+        from prefixflow.pipeline.prices.bills import money
+
+        print_text(
+            f"At the last run's pace: {duration(cost['seconds'])}, or {money(cost['usd'])} on {cost['priced_as']}.\n"
+        )
     print_table(
         "Tasks",
         [(task["task"], _requests(task), f"{task['prompt_tokens']:,}") for task in planned["tasks"]],

@@ -88,7 +88,8 @@ def run(
         result = run_job(job, **given) if no_prefect else _run_flow(job, given)
         print_outcome(result)
     if not result.ok:
-        logger.error("%s", "{failed_rows:,} of {rows:,} rows failed, more than --max-failed.".format(**result.summary))
+        rows = "{failed_rows:,} of {rows:,} rows failed, more than --max-failed.".format(**result.summary)
+        logger.error("%s", "; ".join(result.summary.get("failed_checks", ())) or rows)
         raise typer.Exit(Status.TOO_MANY_FAILED_ROWS)
 
 

@@ -42,6 +42,9 @@ def _markdown(result: RunResult) -> str:
     lines = [f"Results: `{result.results_path}`", "", "| Figure | Value |", "| --- | ---: |"]
     lines += [f"| `{key}` | {summary[key]:,.0f} |" for key in counts]
     lines += [f"| `seconds.{phase}` | {seconds:,.1f} |" for phase, seconds in summary["seconds"].items()]
+    lines += [f"| `changes.{kind}` | {rows:,} |" for kind, rows in summary.get("changes", {}).items()]
+    if publish := summary.get("publish"):
+        lines += ["", "Published." if publish["published"] else f"Not published: {publish['reason']}."]
     if summary["errors"]:
         lines += ["", "| Error | Rows |", "| --- | ---: |"]
         lines += [f"| `{error['code']}` | {error['rows']:,} |" for error in summary["errors"]]

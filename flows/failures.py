@@ -24,14 +24,15 @@ _withheld: ContextVar[list[Exception] | None] = ContextVar("withheld", default=N
 
 
 class FailedRowsError(RunError):
-    """The run finished with more failed rows than `max_failed`. Its `result` is complete."""
+    """The run failed one of its `checks`, or more rows than `max_failed`. Its `result` is complete."""
 
     def __init__(self, result: RunResult) -> None:
         summary = result.summary
-        super().__init__(
+        rows = (
             f"{summary['failed_rows']:,} of {summary['rows']:,} rows failed, more than max_failed allows. "
             f"The causes are in the error column of {result.results_path}."
         )
+        super().__init__("; ".join(summary.get("failed_checks", ())) or rows)
         self.result = result
 
     def __reduce__(self) -> tuple[type["FailedRowsError"], tuple[RunResult]]:

@@ -17,6 +17,7 @@ from prefixflow.pipeline.answers.decoding import Decoding
 from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.models.model import Model
+from prefixflow.pipeline.urls import Url
 
 Parts = dict[str, Any]
 """Values, under the names that a message gives them."""
@@ -28,6 +29,8 @@ _NEUTRAL_OPTIONS = {
 """They change an answer by rounding at most, as the libraries' versions do. Every other option and job key counts."""
 _RESOLVED = {"input", "model", "revision", "adapter", "model_options", "dtype", "server"}
 """These count by what they lead to, not by how they are spelled."""
+_AFTERWARDS = {"publish", "checks"}
+"""These only say what becomes of the answers."""
 _OF_A_TASK = {"server": True, "escalate": {"server"}}
 
 _ENGINE_REVISION = 1
@@ -50,12 +53,12 @@ def ending_parts(model: Model) -> Parts:
 
 def job_keys(job: Job) -> dict[str, Any]:
     """Without their defaults, so that a key added by a later release changes no fingerprint."""
-    left_out: dict[str, Any] = dict.fromkeys(_RESOLVED, True) | {"tasks": {"__all__": _OF_A_TASK}}
+    left_out: dict[str, Any] = dict.fromkeys(_RESOLVED | _AFTERWARDS, True) | {"tasks": {"__all__": _OF_A_TASK}}
     keys = job.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
     for task in keys.get("tasks", {}).values():
         if task.get("calibration") is None:  # pydantic keeps the default of a key that has its own serializer.
             task.pop("calibration", None)
-    return keys
+    return keys | ({"corrections": str(Url.parse(job.corrections) or job.corrections)} if job.corrections else {})
 
 
 def job_parts(job: Job, options: Options) -> Parts:

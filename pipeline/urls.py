@@ -63,6 +63,10 @@ class Url:
         return self.location.rpartition("/")[2]
 
     @property
+    def parent(self) -> Self:
+        return replace(self, location=self.location.rpartition("/")[0])
+
+    @property
     def is_database(self) -> bool:
         return self.scheme in ("postgres", "postgresql")
 
@@ -125,6 +129,15 @@ class Url:
     def upload(self, source: Path) -> None:
         with source.open("rb") as file, self._create() as target:
             copyfileobj(file, target, _CHUNK_BYTES)
+
+    def move_to(self, target: "Url") -> None:
+        """A reader there finds the old file or this one, whole."""
+        (store, path), (_, new) = self._resolve(), target._resolve()
+        if store.type_name in _WITHOUT_FOLDERS:
+            store.copy_file(path, new)
+            self.delete()
+        else:
+            store.move(path, new)
 
     def delete(self) -> None:
         store, path = self._resolve()

@@ -18,6 +18,7 @@ from prefixflow.engine.step import Indices
 from prefixflow.pipeline.commands.run import run_job
 from prefixflow.pipeline.errors import CostError, JobError
 from prefixflow.pipeline.job.options import Options, Pricing
+from prefixflow.pipeline.job.publishing import Checks
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.planning.builder import RequestBuilder
 from prefixflow.pipeline.planning.planner import RoundPlan, first_round
@@ -134,7 +135,7 @@ def _warm_up(job: Job, builder: RequestBuilder, options: dict[str, Any]) -> None
 def _run(job: Job, folder: Path, options: dict[str, Any], cache: str) -> RunResult:
     gc.collect()  # The last engine's pool must be gone before the next one is sized.
     try:
-        return run_job(job, folder, **options, cache=cache)
+        return run_job(job.model_copy(update={"publish": None, "checks": Checks()}), folder, **options, cache=cache)
     except CostError:
         message = "stopped by --max-cost. A comparison cannot go on from here: another starts again, and pays again."
         raise CostError(message) from None

@@ -9,9 +9,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from prefixflow.pipeline.advice.warnings import job_warnings, price_warnings
 from prefixflow.pipeline.backends.choosing import Kept
 from prefixflow.pipeline.caches.result_cache import ResultCache
+from prefixflow.pipeline.commands.last_run import at_its_pace, job_changes, last_run
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.options import Options, Pricing
 from prefixflow.pipeline.job.spec import Job
@@ -27,6 +30,7 @@ from prefixflow.pipeline.prices.expectation import Expected
 from prefixflow.pipeline.prices.forecast import forecast, provider_chats
 from prefixflow.pipeline.prompts.provider import ProviderChat, RoughTokenizer
 from prefixflow.pipeline.records import Answer, Request
+from prefixflow.pipeline.results.summary import settings
 from prefixflow.pipeline.run.checked_job import check_job, models_of
 from prefixflow.pipeline.tasks.prompt import Prompt
 
@@ -38,6 +42,12 @@ class Plan:
     """The fields are the keys of `plan --json`."""
 
     rows: int
+    computed_rows: int
+    """Those with a request that the model must answer."""
+    job_changes: list[str]
+    """If nothing that is stored serves a task: what has changed since the job's last run."""
+    own_cost: dict[str, Any] | None
+    """The engine's `seconds` and their `usd`, at the pace of that run."""
     requests: int
     stored_requests: int
     """Those that the cache holds an exact answer to."""
@@ -107,8 +117,6 @@ def make_plan(
     job: Job | str | Path, given: Options, pricing: Pricing, show: int | None, kept: Kept | None = None
 ) -> Plan:
     prices = load_prices(pricing.price, datetime.datetime.now(datetime.UTC))
-    if pricing.hourly_price and not prices:
-        logger.warning("plan has no measured seconds to price: add --price for a break-even time, or use compare.")
     checked = check_job(job, given)
     job, chats = checked.job, provider_chats(prices, checked.date)
     # A batch file may name a provider's model, which unlike a hub's has no owner in its name.
@@ -146,14 +154,24 @@ def make_plan(
         warnings += price_warnings(billed, each)
 
     examples = {task.name: dict(task.example_counts) for task in checked.tasks}
+    computed = int(left.length.sum()) - (0 if given.cache == "off" else reused_tokens(left, footprint))
+    computed_rows, last, changes = len(np.unique(left.row[left.row < counts.rows])), last_run(checked), []
+    if pricing.hourly_price and not (prices or last):
+        logger.warning("plan has no measured seconds to price: add --price for a break-even time, or use compare.")
+    if last and uses_cache and computed_rows and counts.requests.keys() - counts.stored.keys():
+        now = settings(job, given, checked.input.table, builder.model)
+        changes = job_changes(last, now, checked.fingerprint([builder]))
     return Plan(
         rows=counts.rows,
+        computed_rows=computed_rows,
+        job_changes=changes,
+        own_cost=at_its_pace(last, computed, pricing.hourly_price),
         requests=counts.requests.total(),
-        stored_requests=counts.stored,
+        stored_requests=counts.stored.total(),
         failed_rows=failures.rows,
         prompt_tokens=counts.prompt_tokens.total(),
         skipped_tokens=int(traffic.length.sum() - left.length.sum()),
-        computed_tokens=int(left.length.sum()) - (0 if given.cache == "off" else reused_tokens(left, footprint)),
+        computed_tokens=computed,
         server=expected,
         tokenizer=builder.model.counted_by if has_model else "tiktoken" if chats else "estimate",
         layout=job.chosen_layout if job.tasks else None,

@@ -7,6 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from prefixflow.pipeline.job.caching import DURATION, Sensitive
+from prefixflow.pipeline.job.publishing import Publish
 from prefixflow.pipeline.job.server import Server
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.job.task import ExampleTable, Task
@@ -22,12 +23,17 @@ _SHORT_FORMS: dict[tuple[str, str], list[JsonSchemaValue]] = {
     ],
     ("Job", "cache_ttl"): [{"type": "string", "pattern": rf"^\s*(?:{DURATION.pattern})\s*$"}],
     ("Task", "examples"): [{"type": "object", "required": ["table"]}],
+    **{("Checks", key): [{"type": "string", "pattern": "%$"}] for key in ("min_accuracy", "max_changed")},
     ("Job", "normalize"): [{"type": "boolean"}],
     ("Job", "semantic_cache"): [{"type": "boolean"}],
 }
 """Of a model's key, beside its own type."""
 _ONE_FOR_A_LIST = {"stop", "normalize", "cache_ignore", "patterns", "url"}
-_SHORT_MODELS: dict[type, list[JsonSchemaValue]] = {Task: [_TEXT], ExampleTable: [{"type": "string"}]}
+_SHORT_MODELS: dict[type, list[JsonSchemaValue]] = {
+    Task: [_TEXT],
+    ExampleTable: [{"type": "string"}],
+    Publish: [{"type": "string"}],
+}
 _SHORT_MODELS |= {model: [{"type": "string"}, _TEXTS] for model in (Sensitive, Server)}
 _IN_A_FILE: dict[str, JsonSchemaValue] = {
     "input": {"anyOf": [_TEXT, _TEXTS, {"type": "null"}]},

@@ -22,6 +22,7 @@ from pydantic import (
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.caching import CachingSettings
 from prefixflow.pipeline.job.fitting import FittingSettings
+from prefixflow.pipeline.job.publishing import PublishingSettings
 from prefixflow.pipeline.job.sampling import SamplingSettings, as_list
 from prefixflow.pipeline.job.server import Server
 from prefixflow.pipeline.job.task import ESCALATED, FILE_KEYS, Task, stored_name
@@ -48,7 +49,7 @@ def _new_names(keep: Any) -> Any:
     return dict(pairs)
 
 
-class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, ReadingSettings):
+class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, ReadingSettings, PublishingSettings):
     """Tasks to apply to each row of a table. Without `tasks`, the input is a request table.
 
     The keywords are the keys of a job file. `input` may also be a Polars, Arrow or pandas table. Raises `JobError`.
@@ -130,7 +131,7 @@ class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, 
         """The files that it names, beside its input."""
         named = [name for task in self.tasks.values() for name in attrgetter(*FILE_KEYS)(task)]
         named += [each.table for task in self.tasks.values() for each in task.example_tables]
-        return [name for name in (self.context, *named) if isinstance(name, str)]
+        return [name for name in (self.context, self.corrections, *named) if isinstance(name, str)]
 
     @property
     def folder(self) -> Path:
@@ -183,7 +184,7 @@ class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, 
 
     @model_validator(mode="after")
     def _text_is_valid(self) -> Self:
-        for key, value in self.model_dump(exclude={"input", "model", "adapter", "context"}).items():
+        for key, value in self.model_dump(exclude={"input", "model", "adapter", "context", "corrections"}).items():
             try:
                 json.dumps(value, ensure_ascii=False, default=str).encode()
             except UnicodeEncodeError:
@@ -216,9 +217,29 @@ class Job(SamplingSettings, ThinkingSettings, FittingSettings, CachingSettings, 
     def _prompt_keys_need_tasks(self) -> Self:
         for name in (name for name in self.tasks if name.endswith(ESCALATED)):
             raise ValueError(f"the name of task '{name}' is kept for 'escalate'")
-        for key in ("system", "context", "document", "messages", "layout", "cache_ignore", "semantic_cache"):
+        for key in (
+            "system",
+            "context",
+            "document",
+            "messages",
+            "layout",
+            "cache_ignore",
+            "semantic_cache",
+            "corrections",
+        ):
             if not self.tasks and getattr(self, key):
                 raise ValueError(f"'{key}' needs 'tasks': without them the input is a table of finished prompts")
+        return self
+
+    @model_validator(mode="after")
+    def _rows_have_names(self) -> Self:
+        for key in ("newest", "corrections", "publish"):
+            if getattr(self, key) and not self.id:
+                raise ValueError(f"'{key}' needs 'id', the column that names a row")
+        if self.checks.max_changed is not None and not self.publish:
+            raise ValueError("checks.max_changed needs 'publish', the table to compare with")
+        if self.checks.min_accuracy is not None and self.tasks and not any(t.expected for t in self.tasks.values()):
+            raise ValueError("checks.min_accuracy needs a task with 'expected'")
         return self
 
     @model_validator(mode="after")

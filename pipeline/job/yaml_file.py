@@ -18,6 +18,7 @@ _TEXT_KEYS = {
     *(*_PROMPT_KEYS, "when"),
     *("id", "keep", "document", "messages", "expected", "tenant", "cache_ignore"),
     *("model", "revision", "adapter", "input", "context", "encoding", "separator", "sheet", "columns"),
+    *("newest", "corrections", "to", "table"),
 }
 """Keys whose values are text even when they look like `1.10`, `007` or `true`."""
 _ODD_SPACE = "The line has a no-break space; retype it as an ordinary one."

@@ -19,7 +19,7 @@ from prefixflow.pipeline.store.fingerprint import FILES, INPUT
 from prefixflow.pipeline.tables.reading import ReadingSettings
 
 BEFORE = "\0before"
-_PICKS_ROWS = re.compile("|".join([INPUT, "--sample", *ReadingSettings.model_fields]))
+_PICKS_ROWS = re.compile("|".join([INPUT, "--sample", "newest", *ReadingSettings.model_fields]))
 _SETTINGS = ("model", "revision", "adapter", "adapter_revision", "model_options", "dtype")
 
 

@@ -1,8 +1,7 @@
 """A run's rows, each with its input, its answers and what was expected."""
 
-import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,16 +17,15 @@ from prefixflow.pipeline.looking.stored_run import StoredRun
 from prefixflow.pipeline.looking.verdicts import judge
 from prefixflow.pipeline.records import WITHHELD
 from prefixflow.pipeline.store.fingerprint import is_of_input
+from prefixflow.pipeline.tables.plain import plain_series
 from prefixflow.pipeline.tables.reading import ReadingSettings
-from prefixflow.pipeline.tables.rows import cell_values
-from prefixflow.pipeline.tables.sampling import only
+from prefixflow.pipeline.tables.sampling import Batches, only
 from prefixflow.pipeline.tables.table import Table
 
 logger = logging.getLogger(__name__)
 
 ID, ROW = "\0id", "row"
 _VERDICTS = pl.Schema({ROW: pl.Int64, "expected": pl.String, "is_right": pl.Boolean})
-Batches = Callable[[], Iterator[pa.RecordBatch]]
 
 
 class Rows:
@@ -58,8 +56,7 @@ class Rows:
             return column
         if self._keys(task).get("for_each") is not None:
             column = column.list.eval(pl.element().struct.field("answer"))
-        as_json = pl.struct(a=column).struct.json_encode().str.strip_prefix('{"a":').str.strip_suffix("}")
-        return pl.when(column.is_not_null()).then(as_json).alias(task)
+        return _as_json(column).alias(task)
 
     def is_json(self, task: str) -> bool:
         return any(self._keys(task).get(key) for key in ("schema", "multiple", "for_each"))
@@ -146,31 +143,20 @@ class Rows:
         with suppress(JobError, RowError):
             reading = ReadingSettings(**{key: given[key] for key in ReadingSettings.model_fields if key in given})
             table = Table(settings.get("input", []), Path.cwd(), settings=reading)
-            if is_of_input(self.run.manifest, table.digest([])) and "sample" not in given:
+            if is_of_input(self.run.manifest, table.digest([])) and not {"sample", "newest"} & given.keys():
                 return table.names, partial(table.batches, table.names)
         if len(self.results):
             logger.warning("%s has no copy of its input, which has changed or is gone.", self.run.place)
         return [], lambda: iter(())
 
 
-def plain_series(array: "pa.Array[Any]") -> pl.Series:
-    """Text, numbers and booleans as they are, and anything else as text."""
-    kind = array.type
-    if pa.types.is_integer(kind) or kind in (
-        pa.float64(),
-        pa.bool_(),
-        pa.string(),
-        pa.large_string(),
-        pa.string_view(),
-    ):
-        with suppress(pa.ArrowInvalid):
-            array.validate(full=True)
-            return pl.Series(array)
-    return pl.Series([_text(value) for value in cell_values(array)], dtype=pl.String)
+def answer_text(cell: "pa.Array[Any]") -> str | None:
+    """What `Rows.answer` gives for one cell."""
+    value = pl.Series("cell", cell)
+    text: str | None = (value if value.dtype == pl.String else value.to_frame().select(_as_json(pl.col("cell")))).item()
+    return text
 
 
-def _text(value: Any) -> str | None:
-    if isinstance(value, list | dict):
-        value = json.dumps(value, ensure_ascii=False, default=str)
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    return None if value is None else text.encode(errors="replace").decode()
+def _as_json(column: pl.Expr) -> pl.Expr:
+    text = pl.struct(a=column).struct.json_encode().str.strip_prefix('{"a":').str.strip_suffix("}")
+    return pl.when(column.is_not_null()).then(text)

@@ -77,7 +77,8 @@ class StoredRun:
             return None
         if not self.summary.get("sensitive_rows"):
             return pl.Series("row", [], pl.Int64)
-        return pl.scan_parquet(self.folder.ledger, glob=False).filter("is_sensitive").select("row").collect()["row"]
+        rows = pl.scan_parquet(self.folder.ledger, glob=False).filter("is_sensitive").select("row").collect()["row"]
+        return rows if rows.n_unique() >= self.summary["sensitive_rows"] else None  # A row may have had no request.
 
 
 @contextmanager

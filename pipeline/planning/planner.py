@@ -56,8 +56,8 @@ class Counts:
     """About what those compute if all of them run."""
     note_tokens: int = 0
     """The most that this round's notes can take."""
-    stored: int = 0
-    """The requests that a source answered."""
+    stored: Counter[str] = field(default_factory=Counter)
+    """By task, the requests that a source answered."""
     overflows: Counter[tuple[str, str]] = field(default_factory=Counter)
     """Rows that do not fit, by task and by what is done about it."""
     common_tokens: int = 0
@@ -95,7 +95,7 @@ def plan_round(
     is_settled = np.array(planner.is_settled, np.bool_)
     leaders = planner.duplicates.leaders(len(is_settled))
     is_skipped = is_settled | (leaders != np.arange(len(leaders)))
-    left = planner.unsettled - int(is_skipped.sum()) + planner.counts.stored
+    left = planner.unsettled - int(is_skipped.sum()) + planner.counts.stored.total()
     sinks.left(planner.ordered(leaders, top, left), left)
     return RoundPlan(planner.counts, planner.log.traffic(), top.nodes(builder.model.chat.tokenizer.decode), is_skipped)
 
@@ -147,8 +147,8 @@ class _Planner:
             for answer in source(unsettled, self._drafts):
                 self.is_settled[answer.order] = True
                 settled.append(answer)
+                counts.stored[answer.task] += 1
             unsettled = [request for request in unsettled if not self.is_settled[request.order]]
-        counts.stored += len(runnable) - len(unsettled)
         if waiting := {answer.order for answer in settled if answer.is_waiting}:
             runnable = [request for request in runnable if request.order not in waiting]
         counts.waiting_tokens += self._inherited_tokens(runnable, unsettled) if waiting else 0

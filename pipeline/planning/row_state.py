@@ -11,6 +11,7 @@ from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.fitting.window import Window
 from prefixflow.pipeline.tasks.graph import TaskGraph
+from prefixflow.pipeline.tasks.outputs import CORRECTED
 from prefixflow.pipeline.tasks.prompt import Prompt
 from prefixflow.pipeline.tasks.references import References
 from prefixflow.pipeline.tasks.retry import needs_retry, with_retry
@@ -61,6 +62,9 @@ class RowState:
     def moves(self, is_under_way: Callable[[RowTask], bool] = lambda _: False) -> Iterator[Move]:
         """For each task that has not ended. One that is under way is not asked again."""
         for task in self._tasks.of_row(self._row):
+            if correction := self._tasks.corrections.of(task.name, self._row):
+                self._answers[task.name][None] = correction
+                continue
             rounds = self._rounds.get((task.name, task.item), [])
             if rounds and self._has_ended(task, rounds[-1]):
                 continue
@@ -82,7 +86,9 @@ class RowState:
         elif is_final and (calibrator := self._tasks.calibrators.get(task.name)) and not calibrator.calibration:
             self._unfinished.add(task.name)
         elif is_final:
-            self._answers[task.name][task.item] = self._tasks.corrected(answers[0], self._row) if is_supported else None
+            self._answers[task.name][task.item] = (
+                self._tasks.calibrated(answers[0], self._row) if is_supported else None
+            )
         return bool(failed) or is_final
 
     def _move(self, task: RowTask, rounds: list[list[Answer]], is_under_way: bool) -> Move | None:
@@ -117,7 +123,7 @@ class RowState:
         if task in self._unfinished:
             raise _NotYetError
         answer = self._answers[task].get(None)
-        return answer is not None and (answer.confidence or 0) < below
+        return answer is not None and answer.stage != CORRECTED and (answer.confidence or 0) < below
 
     def _with(self, references: References) -> Row:
         if not references:

@@ -42,9 +42,8 @@ LEDGER_SCHEMA = pa.schema(
 )
 
 
-VERDICTS_SCHEMA = pa.schema(
-    [("row", pa.int64()), ("task", pa.string()), ("expected", pa.string()), ("is_right", pa.bool_())]
-)
+_VERDICT: dict[str, pa.DataType] = {"expected": pa.string(), "is_right": pa.bool_()}
+VERDICTS_SCHEMA = pa.schema({name: _TYPES[name] for name in ("row", "task")} | _VERDICT)
 
 
 def results_schema(input: Input, tasks: TaskGraph) -> pa.Schema:

@@ -68,7 +68,7 @@ class Merge:
         self._tasks, self._input, self._privacy = tasks, input, privacy
         self._judged = [task for task in tasks if task.expected]
         self._models, self._run_id, self._attempt = models, run_id, attempt
-        self.rows = self.resumed_rows = self.sensitive_rows = self.cut_answers = 0
+        self.rows = self.resumed_rows = self.sensitive_rows = self.cut_answers = self.corrected_values = 0
         self.uncounted = 0
         """Answers whose reply had no usage."""
         self.billed: defaultdict[str, float] = defaultdict(int)
@@ -89,7 +89,7 @@ class Merge:
     def write(self, folder: RunFolder, rounds: Sequence[Round], model: str | None) -> None:
         """`model` is the name that a batch file's replies give."""
         schema = results_schema(self._input, self._tasks)
-        reads_rows = self._judged or self._tasks.sourced or self._tasks.calibrators
+        reads_rows = self._judged or self._tasks.sourced or self._tasks.calibrators or self._tasks.corrections.texts
         columns = list({*self._input.prompt_columns, *(task.expected or "" for task in self._judged)}) * bool(
             reads_rows
         )
@@ -145,6 +145,7 @@ class Merge:
         others = [column for column in columns if column not in self._input.prompt_columns]
         for row, answers in zip(read_rows([batch], columns), rows, strict=True):
             cells = [row.cells[column] for column in others]
+            cells += self._tasks.corrections.texts_of(row).values()
             if any(map(privacy.withholds, answers)) or privacy.is_sensitive(row) or privacy.matches(cells):
                 self.sensitive_rows += 1
                 for answer in answers:
@@ -155,7 +156,7 @@ class Merge:
         finals: Finals = {}
         for (task, item), own in self._tasks.by_member(answers).items():
             final = _final(own)
-            finals.setdefault(task, {})[item] = self._tasks.corrected(final, row) if final and row else final
+            finals.setdefault(task, {})[item] = self._tasks.calibrated(final, row) if final and row else final
         return finals
 
     def _judge(self, row: Row, finals: Finals, is_sensitive: bool) -> None:
@@ -215,6 +216,9 @@ class Merge:
         finals = self._finals(answers, row)
         if row and answers:
             self._judge(row, finals, answers[0].is_sensitive)
+        for task in self._tasks.columns if row and self._tasks.corrections.texts else ():
+            if row and (correction := self._tasks.corrections.of(task, row)):
+                finals[task], self.corrected_values = {None: correction}, self.corrected_values + 1
         for task in self._tasks.columns.keys() & finals.keys() - {a.task.removesuffix(ESCALATED) for a in failures}:
             columns, final = self._tasks.columns[task], finals.get(task + ESCALATED) or finals[task]
             result |= zip(columns.fields, columns.cells(final, row), strict=True)

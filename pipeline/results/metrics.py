@@ -51,9 +51,7 @@ def verdict(decoding: Decoding, answer: str | None, cell: Any, classes: Sequence
 
 
 def _shown(expected: Expected) -> str:
-    value = sorted(expected.value) if isinstance(expected.value, set) else expected.value
-    value = value[0] if expected.kind == "text" else value
-    return value if isinstance(value, str) else to_json(value)
+    return expected.answer if isinstance(expected.answer, str) else to_json(expected.answer)
 
 
 class Quality:

@@ -19,7 +19,7 @@ class RunResult:
     summary: dict[str, Any] = field(repr=False)
     """The contents of `summary.json`."""
     ok: bool
-    """Whether no more rows failed than `max_failed` allows."""
+    """Whether the run met its `checks`, and no more rows failed than `max_failed` allows."""
     already_finished: bool
     """Whether the folder held the finished run, so that nothing ran."""
     exports: tuple[Path | Url, ...] = ()

@@ -16,6 +16,7 @@ from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.models.model import Model
 from prefixflow.pipeline.planning.builder import RequestBuilder, request_builders
+from prefixflow.pipeline.publishing.publisher import Publisher
 from prefixflow.pipeline.results.columns import results_schema
 from prefixflow.pipeline.store.fingerprint import FILES, INPUT, Fingerprint
 from prefixflow.pipeline.tables.databases import may_be_database
@@ -52,7 +53,17 @@ class CheckedJob:
         given = self.job.input if self.options.input is None else self.options.input
         if not hasattr(given, "iloc"):
             return None
-        return given.index[: self.options.limit] if self.input.sampled is None else given.index[self.input.sampled]
+        return given.index[: self.options.limit] if self.input.places is None else given.index[self.input.places]
+
+    @property
+    def is_trial(self) -> bool:
+        return self.options.limit is not None or bool(self.options.sample)
+
+    def publisher(self) -> Publisher | None:
+        """Raises `JobError`."""
+        if self.job.publish is None:
+            return None
+        return Publisher(self.job, self.tasks, self.input, self.date, self.privacy.has_sensitive)
 
     def backends(self, kept: Kept | None = None) -> dict[str, Backend]:
         """By task. Raises `JobError`."""

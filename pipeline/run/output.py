@@ -76,7 +76,7 @@ class Output:
             with writing_to(self.place.name):
                 self.folder.keep_input(input.schema, input.batches(), compress=compress)
                 write_json(self.folder.settings, settings)
-        return replace(input, batches=self.folder.input_batches)
+        return replace(input, batches=self.folder.input_batches) if self.folder.input.exists() else input
 
     def sync(self) -> None:
         retrying(self.try_to_sync)
@@ -97,7 +97,16 @@ class Output:
         self.sync()
         if self.folder is not self._home:
             self._replace()
+            self.folder = self._home
         return summary
+
+    def amend(self, summary: dict[str, Any], keys: Mapping[str, Any]) -> None:
+        """Adds to the finished run's `summary`, in its file too."""
+        if any(summary.get(key) != value for key, value in keys.items()):
+            summary |= keys
+            with writing_to(self.place.name):
+                write_json(self._home.summary, summary)
+            self.sync()
 
     def export(self, kind: ExportFormat, flat: bool) -> Path | Url:
         file = self._home.exports[kind]

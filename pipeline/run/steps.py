@@ -14,12 +14,15 @@ from typing import Any, NamedTuple
 from prefixflow.pipeline.backends.backend import Attempt, Backend, Workers
 from prefixflow.pipeline.backends.choosing import Kept
 from prefixflow.pipeline.caches.result_cache import ResultCache
-from prefixflow.pipeline.errors import JobError
+from prefixflow.pipeline.errors import JobError, RunError
 from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.looking.stored_run import StoredRun
 from prefixflow.pipeline.planning.builder import RequestBuilder
 from prefixflow.pipeline.planning.follow_ups import FollowUps
 from prefixflow.pipeline.planning.planner import Source
+from prefixflow.pipeline.publishing.checks import failed_checks
+from prefixflow.pipeline.publishing.publisher import Publisher
 from prefixflow.pipeline.records import Answer, Request
 from prefixflow.pipeline.results.merge import Merge
 from prefixflow.pipeline.results.result import RunResult
@@ -59,12 +62,17 @@ def open_run(
     `before_model` is called once the job and its input have passed, ahead of the seconds that the model takes.
     """
     started, checked = time.perf_counter(), check_job(job, options)
+    publisher = None if checked.is_trial else checked.publisher()
+    if publisher:
+        publisher.check()  # A table that cannot be written to is refused now, and not after the night's work.
     before_model()
     backends = checked.backends(kept)
     fingerprint = checked.fingerprint(checked.builders(models_of(backends)))
     place = open_place(options.output or str(default_folder(checked.job.name, fingerprint)), checked.date)
     for file in filter(place.contains, [*checked.input.table.paths, *checked.files.digests]):
         raise JobError(f"the output folder {place.shown} holds the input {file}: choose another with --output")
+    if publisher and place.contains(publisher.place):
+        raise JobError(f"publish: the output folder {place.shown} is one run's, so the table belongs outside of it")
     with open_output(place, fingerprint, options, checked.privacy.has_sensitive) as output, ExitStack() as stack:
         date = datetime.date.fromisoformat(output.manifest["date"])
         if date != checked.date and fingerprint.shows_date:
@@ -72,17 +80,23 @@ def open_run(
         made = settings(checked.job, options, checked.input.table, backends[checked.tasks.in_order[0].name].model)
         classes = {task.name: checked.input.table.class_names(task.expected) for task in checked.tasks if task.expected}
         copy = output.keep(checked.input, made | {"classes": classes}, compress=not checked.tasks.needed)
-        yield Run(replace(checked, date=date, input=copy), backends, output, started, stack)
+        yield Run(replace(checked, date=date, input=copy), backends, output, started, stack, publisher)
 
 
 class Run:
     """The steps of a run, for whoever schedules them."""
 
     def __init__(
-        self, checked: CheckedJob, backends: Mapping[str, Backend], output: Output, started: float, stack: ExitStack
+        self,
+        checked: CheckedJob,
+        backends: Mapping[str, Backend],
+        output: Output,
+        started: float,
+        stack: ExitStack,
+        publisher: Publisher | None,
     ) -> None:
         self._checked, self._output, self._resources = checked, output, stack
-        self._attempt, self._start_time = now(), started
+        self._attempt, self._start_time, self._publisher = now(), started, publisher
         self.name, self.folder = checked.job.name, output.place.shown
         self.run_id: str = output.manifest["run_id"]
         self.is_finished = output.summary is not None
@@ -119,14 +133,33 @@ class Run:
 
     def finish(self) -> RunResult:
         summary, options = self._output.summary or self._write_results(), self._checked.options
+        is_good = options.tolerates(summary["failed_rows"], summary["rows"])
+        self._publish(summary, is_good)
         return RunResult(
             folder=self.folder,
             summary=summary,
-            ok=options.tolerates(summary["failed_rows"], summary["rows"]),
+            ok=is_good and not summary.get("failed_checks"),
             already_finished=self.is_finished,
             index=self._checked.index,
             exports=tuple(self._output.export(kind, options.flat) for kind in dict.fromkeys(options.export)),
         )
+
+    def _publish(self, summary: dict[str, Any], is_good: bool) -> None:
+        checked, record = self._checked, partial(self._output.amend, summary)
+        if not self._publisher:
+            if (
+                failed := list(failed_checks(checked.job, summary, None, checked.is_trial))
+            ) or "failed_checks" in summary:
+                record({"failed_checks": failed})
+            if checked.job.publish:
+                logger.warning("Nothing is published, since --limit or --sample runs only some of the rows.")
+            return
+        try:
+            self._publisher.publish(StoredRun(self._output.folder.path, self.folder), checked.input, is_good, record)
+        except JobError as error:
+            raise RunError(
+                f"{str(error).rstrip('.')}. The run is finished, and the same command publishes it."
+            ) from None
 
     def _lane(self, backend: Backend, builder: RequestBuilder) -> _Lane:
         checked = self._checked

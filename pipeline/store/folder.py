@@ -62,7 +62,8 @@ class RunFolder:
         self.work = path / "work"
         self.manifest = path / MANIFEST
         self.calibration = path / "calibration.json"
-        derived = self.report, self.costs, self.calibration, self.batch_output, self.batch_errors
+        self.changes = path / "changes.parquet"
+        derived = self.report, self.costs, self.changes, self.calibration, self.batch_output, self.batch_errors
         self.outputs = self.results, self.ledger, *derived, self.manifest, self.summary
         """What belongs to one run's results, with the summary last."""
         self.input, self.verdicts = self.work / "input.arrows", self.work / "verdicts.parquet"

@@ -7,6 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
+Batches = Callable[[], Iterator[pa.RecordBatch]]
 
 
 def sample_of(rows: int, count: int) -> Indices:
@@ -14,7 +15,7 @@ def sample_of(rows: int, count: int) -> Indices:
     return np.sort(np.argsort(np.random.PCG64(0).random_raw(rows), kind="stable")[:count])
 
 
-def only(batches: Callable[[], Iterator[pa.RecordBatch]], rows: Indices) -> Iterator[pa.RecordBatch]:
+def only(batches: Batches, rows: Indices) -> Iterator[pa.RecordBatch]:
     """`rows` are in order. It reads no further than the last."""
     first = 0
     for batch in batches() if len(rows) else ():

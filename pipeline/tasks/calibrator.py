@@ -100,7 +100,7 @@ class Calibrator:
             logger.warning("%s: 'balanced' needs %d rows, so these labels are not corrected.", self._place, LEAST_ROWS)
         return self._made(model, rows, Correction.balanced(total / rows) if rows >= LEAST_ROWS else Correction())
 
-    def corrected(self, answer: Answer, row: Row) -> Answer:
+    def calibrated(self, answer: Answer, row: Row) -> Answer:
         """`probability` stays the model's own, for the label that is now chosen."""
         assert self.calibration and answer.scores
         correction, raw = self.calibration.correction, dict(answer.scores)

@@ -46,7 +46,7 @@ class Examples(NamedTuple):
 
 def examples_of(name: str, task: Task, kind: Kind, seed: int, files: JobFiles, as_input: AsInput) -> Examples:
     """Without any table, the pick is among those listed."""
-    place, spell = f"tasks.{name}.examples", _speller(kind)
+    place, spell = f"tasks.{name}.examples", speller(kind)
 
     def shot(where: str, user: Any, assistant: Any) -> Shot:
         try:
@@ -100,8 +100,7 @@ def _rows(
                 if (found := read_expected(cell, kind.decoding, classes)) is None:
                     yield None
                     continue
-                value = sorted(found.value) if found.kind == "label_lists" else found.value
-                cell = value[0] if found.kind == "text" else value
+                cell = found.answer
             yield f"example {row.index} of {name}", row[user] if user else as_input.text(row), cell
         except RowError as error:
             raise JobError(f"{place}: {row.place} of {name}: {error}") from None
@@ -117,7 +116,7 @@ def as_turns(shots: list[Shot], before: str, behind: str) -> list[Shot]:
     return [shot._replace(user=turn(shot.user)) for shot in shots]
 
 
-def _speller(kind: Kind) -> Callable[[Any], str]:
+def speller(kind: Kind) -> Callable[[Any], str]:
     """Gives an example's answer in exactly the form that the model will be held to. It raises `ValueError`."""
     labels, decoding = kind.labels or {}, kind.decoding
 

@@ -27,6 +27,13 @@ class Expected(NamedTuple):
     """A label, a set of labels, a JSON value, or a list of texts of which any is right."""
     is_reachable: bool = True
 
+    @property
+    def answer(self) -> Any:
+        """One that would be right."""
+        return (
+            self.value[0] if self.kind == "text" else sorted(self.value) if self.kind == "label_lists" else self.value
+        )
+
 
 def expected_of(cell: Any, item: int | None) -> Any:
     """The right answer, or None. With `for_each`, the cell lists one for each item."""

@@ -23,10 +23,11 @@ from prefixflow.pipeline.tables.rows import HELD_BYTES, Row
 from prefixflow.pipeline.tables.table import Table
 from prefixflow.pipeline.tasks.batch_file.task import BatchFileTask, is_batch_file
 from prefixflow.pipeline.tasks.calibrator import Calibrator
+from prefixflow.pipeline.tasks.corrections import Corrections
 from prefixflow.pipeline.tasks.fitting.questions import may_find_nothing
 from prefixflow.pipeline.tasks.items import Item, ItemColumn, read_items
 from prefixflow.pipeline.tasks.kinds import Kind, kind_of
-from prefixflow.pipeline.tasks.outputs import Columns, EscalatedOutput, LookupOutput, PlainColumns
+from prefixflow.pipeline.tasks.outputs import Columns, CorrectedOutput, EscalatedOutput, LookupOutput, PlainColumns
 from prefixflow.pipeline.tasks.references import Reference
 from prefixflow.pipeline.tasks.request_table import RequestTableTask
 from prefixflow.pipeline.tasks.sources import SourcedOutput
@@ -48,6 +49,7 @@ class TaskGraph:
     sourced: Sequence[str] = ()
     """The tasks with `sources`."""
     calibrators: Mapping[str, Calibrator] = field(default_factory=dict)
+    corrections: Corrections = field(default_factory=Corrections)
 
     def __iter__(self) -> Iterator[RowTask]:
         return iter(self.in_order)
@@ -67,6 +69,14 @@ class TaskGraph:
         """They run behind the input's rows."""
         return [row for each in self.calibrators.values() for row, _ in each.known]
 
+    def readers(self, task: str) -> set[str]:
+        """The tasks that need its answer, directly or not."""
+        return {
+            name
+            for name in self.columns
+            if name != task and any(each.name == task for each in _leading_to(name, self.in_order))
+        }
+
     def of_row(self, row: Row) -> Sequence[RowTask]:
         return self._for_calibration[row.calibrates] if row.calibrates else self.in_order
 
@@ -79,10 +89,10 @@ class TaskGraph:
                 task.prepare(some)
             yield from some
 
-    def corrected(self, answer: Answer, row: Row) -> Answer:
+    def calibrated(self, answer: Answer, row: Row) -> Answer:
         """Its task's calibration, if it has one, must be fitted."""
         calibrator = self.calibrators.get(answer.task)
-        return calibrator.corrected(answer, row) if calibrator and answer.scores else answer
+        return calibrator.calibrated(answer, row) if calibrator and answer.scores else answer
 
     @cached_property
     def _for_calibration(self) -> dict[str, list[RowTask]]:
@@ -145,7 +155,10 @@ def tasks_of(job: Job, options: Options, table: Table, files: JobFiles) -> TaskG
         if task.calibration is not None:
             calibrators[name] = Calibrator(_leading_to(name, in_order), job, files, options.raw)
     sourced = [name for name, task in job.tasks.items() if task.sources]
-    return TaskGraph(in_order, {name: own.columns for name, own in declared.items()}, sourced, calibrators)
+    corrections = Corrections.read(
+        job, {name: own.kinds[0] for name, own in declared.items() if not own.items}, table, files
+    )
+    return TaskGraph(in_order, {name: own.columns for name, own in declared.items()}, sourced, calibrators, corrections)
 
 
 def _declare(name: str, job: Job, options: Options, table: Table, files: JobFiles) -> _Declared:
@@ -170,6 +183,8 @@ def _declare(name: str, job: Job, options: Options, table: Table, files: JobFile
     if task.sources:
         text, pairs = _sourced_column(name, job, table), zip(outputs, kinds, strict=True)
         outputs = [own if kind.labels else SourcedOutput(name, own, kind.decoding, text) for own, kind in pairs]
+    if job.corrections and not items:
+        outputs = [CorrectedOutput(name, outputs[0], kinds[0].output)]
     return _Declared(items, kinds, ItemColumn(name, items, outputs) if items else PlainColumns(outputs[0]), sampling)
 
 

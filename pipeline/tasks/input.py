@@ -11,6 +11,7 @@ import pyarrow as pa
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.spec import Job
+from prefixflow.pipeline.tables.ids import one_for_each_id, read_ids
 from prefixflow.pipeline.tables.names import template_name
 from prefixflow.pipeline.tables.rows import Row, read_rows
 from prefixflow.pipeline.tables.sampling import Indices, only, sample_of
@@ -30,8 +31,8 @@ class Input:
     batches: Callable[[], Iterator[pa.RecordBatch]]
     known: Sequence[Row] = ()
     """Those of calibrations."""
-    sampled: Indices | None = None
-    """With `--sample`, each row's place in the table."""
+    places: Indices | None = None
+    """Each row's in the table, if not all of them run."""
 
     @classmethod
     def of(cls, job: Job, table: Table, tasks: TaskGraph, privacy: Privacy, options: Options) -> Self:
@@ -45,13 +46,20 @@ class Input:
         read = [column for task in tasks for column in task.columns]
         prompt_columns = list(dict.fromkeys([*read, *privacy.columns, *filter(None, [job.id])]))
         expected = [task.expected for task in tasks if task.expected]
-        columns = list(dict.fromkeys([*prompt_columns, *expected, *kept.values()]))
+        newest = [table.require(job.newest, "newest")] if job.newest else []
+        columns = list(dict.fromkeys([*prompt_columns, *expected, *kept.values(), *newest]))
         table.require_in_each_file(columns)
-        batches, sampled = partial(table.batches, columns, options.limit), None
+        whole, places = partial(table.batches, columns), None
+        if job.id and (job.publish or job.newest or job.corrections):
+            ids = read_ids(whole, job.id)
+            tasks.corrections.note_absent(ids["key"], are_unknown=not job.publish or job.publish.mode != "merge")
+            places = one_for_each_id(ids, whole, job.newest) if job.publish or job.newest else None
         if options.sample:
-            sampled = sample_of(sum(map(len, batches())), options.sample)
-            batches = partial(only, batches, sampled)
-        return cls(table, columns, prompt_columns, kept, batches, tasks.known_rows, sampled)
+            places = np.arange(sum(map(len, whole()))) if places is None else places
+            places = places[sample_of(len(places), options.sample)]
+        places = None if places is None else places[: options.limit]
+        batches = partial(whole, options.limit) if places is None else partial(only, whole, places)
+        return cls(table, columns, prompt_columns, kept, batches, tasks.known_rows, places)
 
     @property
     def schema(self) -> pa.Schema:

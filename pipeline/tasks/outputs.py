@@ -16,6 +16,8 @@ _SCORES = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float64())]))
 _BESIDE: dict[str, pa.DataType] = {"finish_reason": pa.string(), "scores": _SCORES}
 _BESIDE |= dict.fromkeys(("probability", "confidence"), pa.float64())
 
+CORRECTED = "corrected"
+"""The stage of an answer that a person gave."""
 Answers = Mapping[int | None, Answer | None]
 """A task's for one row, by item. What was left out is missing, and what ended on no answer is None."""
 
@@ -73,6 +75,19 @@ class EscalatedOutput:
 
     def cells(self, answer: Answer | None, row: Row | None) -> Sequence[Any]:
         return [*self._output.cells(answer, row), answer and self._models[answer.task != self._task]]
+
+
+class CorrectedOutput:
+    """Another output, and whether a person gave its answer. Nothing else stands beside such a one."""
+
+    def __init__(self, task: str, output: Output, bare: Output) -> None:
+        self._output, self._bare = output, bare
+        self.fields = {**output.fields, f"{task}_corrected": pa.bool_()}
+
+    def cells(self, answer: Answer | None, row: Row | None) -> Sequence[Any]:
+        if answer and answer.stage == CORRECTED:
+            return [self._bare.cells(answer, row)[0], *[None] * (len(self.fields) - 2), True]
+        return [*self._output.cells(answer, row), False]
 
 
 class JsonOutput:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import duckdb
 import polars as pl
 
 from tests.cli.conftest import prefixflow  # noqa: F401
@@ -15,8 +16,10 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_tutorial(prefixflow, tiny_model, server, wait_for):  # noqa: F811
-    tickets = pl.read_ndjson(ROOT / "sample_jobs/ticket_labels/tickets.jsonl").select("text", topic="known_topic")
-    pl.concat([tickets, tickets.with_columns(pl.col("text") + "!")]).write_parquet("labelled.parquet")
+    tickets = pl.read_ndjson(ROOT / "sample_jobs/ticket_labels/tickets.jsonl").select(
+        "ticket", "text", topic="known_topic"
+    )
+    pl.concat([tickets, tickets.with_columns(pl.col("ticket", "text") + "!")]).write_parquet("labelled.parquet")
     tickets.with_columns(pl.col("text") + "?").write_parquet("held_out.parquet")
     job, outputs = Path("job.yaml"), {}
     for kind, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
@@ -40,3 +43,4 @@ def test_the_tutorial(prefixflow, tiny_model, server, wait_for):  # noqa: F811
         finally:
             serving.terminate()
     assert server.client.read_flow_run(night.id).state.is_completed(), Path("log").read_text()
+    assert kind == "sql" and sum(rows for _, rows in duckdb.sql(block).fetchall()) == len(tickets)
