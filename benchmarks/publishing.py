@@ -42,7 +42,14 @@ def fill(job: Path, rows: int) -> None:
     noise = pl.Series(np.random.default_rng(0).integers(1 << 63, size=rows, dtype=np.uint64))
     table = pl.select(key=pl.format("T-{}", pl.int_range(rows)), text=noise.cast(pl.String) + " and some words" * 8)
     table = table.with_columns(topic=pl.lit("billing"), status=pl.lit("ok"), answered_on=day)
-    state = table.select("key", "answered_on", pl.lit(0, pl.UInt64).alias("answer topic"), input=noise, seen_on=day)
+    state = table.select(
+        "key",
+        "answered_on",
+        pl.lit(0, pl.UInt64).alias("answer topic"),
+        input=noise,
+        seen_on=day,
+        newest=pl.lit(None, pl.String),
+    )
     arrow = table.to_arrow()
     with publisher.target.locked():
         publisher.target.write(

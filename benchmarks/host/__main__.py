@@ -14,16 +14,16 @@ from benchmarks.commits import environment_of
 from benchmarks.errors import BenchmarkError
 from prefixflow.engine.measure.machine import describe_hardware
 
-_CASES = ("7 labels", "77 labels", "JSON")
+_CASES = ("7 labels", "77 labels", "text", "JSON")
 _TARGET = 0.4
 _LINE = "{:<12}{:>14}{:>14}{:>8}{:>15}  {}"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = ArgumentParser(prog="python -m benchmarks.host", description="The engine's time a row, with a free model.")
+    parser = ArgumentParser(prog="python -m benchmarks.host", description="A run's time a row, with a free model.")
     parser.add_argument("--against", default="457fd3c", metavar="COMMIT", help="default: %(default)s")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
-    parser.add_argument("--rows", type=int, default=2000)
+    parser.add_argument("--rows", type=int, default=5000)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args(arguments)
     print(describe_hardware())

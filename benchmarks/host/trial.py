@@ -16,6 +16,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
@@ -37,6 +39,7 @@ _FIELDS = {
     "is_urgent": {"type": "boolean"},
     "topic": {"enum": _THINGS},
 }
+_FEW, _SYSTEM_WORDS = 100, 300
 _CONTEXT, _SURE = 4, 25.0
 """A token that follows the last so many in some sample answer gains so much in its logit."""
 
@@ -45,6 +48,8 @@ def task_and_answers(case: str, draws: random.Random) -> tuple[dict[str, Any], l
     if case.endswith("labels"):
         labels = draws.sample(_LABELS, int(case.split()[0]))
         return {"labels": labels}, labels
+    if case == "text":
+        return {"max_tokens": 8}, [" ".join(draws.choices(_WORDS, k=4)) for _ in range(200)]
     answers = [
         {
             "customer": " ".join(draws.choices(_WORDS, k=2)),
@@ -79,11 +84,11 @@ class FreeModel:
         def timed(runner: EagerRunner, step: Step, picks: torch.Tensor | None = None) -> torch.Tensor:
             if sys._getframe(1).f_code.co_name != "_launch":  # A check at start-up.
                 return run(runner, step, picks)
-            started, logits = time.perf_counter(), run(runner, step, picks)
+            started, logits = time.process_time(), run(runner, step, picks)
             contexts = self._contexts_after(step)
             if places := [(row, token) for row, context in enumerate(contexts) for token in self._next[context]]:
                 logits[tuple(torch.tensor(places).T)] += _SURE
-            self.seconds += time.perf_counter() - started
+            self.seconds += time.process_time() - started
             return logits
 
         EagerRunner.__call__ = timed  # type: ignore[assignment,method-assign]
@@ -109,21 +114,31 @@ def save_model(tokenizer: Any, folder: Path) -> None:
 
 
 def trial(tokenizer_name: str, case: str, rows: int) -> dict[str, Any]:
+    """Processor seconds for `rows` further rows: a run of that many more, less a run of few, after one to warm up."""
     draws, tokenizer = random.Random(0), AutoTokenizer.from_pretrained(tokenizer_name)
     task, answers = task_and_answers(case, draws)
-    texts = [" ".join(draws.choices(_WORDS, k=draws.randint(8, 24))) for _ in range(rows)]
-    model = FreeModel(tokenizer, answers)
+    system, model = " ".join(draws.choices(_WORDS, k=_SYSTEM_WORDS)), FreeModel(tokenizer, answers)
     model.install()
+    torch.set_num_threads(1)  # A second thread would count its waiting.
     gc.set_threshold(200_000)  # As the command does.
+    seconds = []
     with TemporaryDirectory() as folder:
         save_model(tokenizer, Path(folder, "model"))
-        keys: dict[str, Any] = {"input": {"text": texts}, "tasks": {"answer": {"prompt": "{{ text }}", **task}}}
-        job = Job(model=f"{folder}/model", **keys)
-        result = run_job(job, Path(folder, "run"), cache="prefix", device="cpu", kv_memory="256MB")
+        for number, size in enumerate((_FEW, _FEW, _FEW + rows)):
+            texts = [" ".join(draws.choices(_WORDS, k=draws.randint(8, 24))) for _ in range(size)]
+            pq.write_table(pa.table({"text": texts}), table := f"{folder}/rows.parquet")
+            job = Job(
+                model=f"{folder}/model", input=table, system=system, tasks={"answer": {"prompt": "{{ text }}", **task}}
+            )
+            started = time.process_time() - model.seconds
+            result = run_job(
+                job, f"{folder}/run{number}", cache_dir=f"{folder}/cache{number}", device="cpu", kv_memory="256MB"
+            )
+            seconds.append(time.process_time() - model.seconds - started)
         return {
-            "seconds": result.summary["seconds"]["engine"] - model.seconds,
+            "seconds": seconds[2] - seconds[1],
             "answers": hashlib.sha256(repr(result.ledger["text"].to_list()).encode()).hexdigest(),
-            "decode_tokens": result.summary["decode_tokens"],
+            "decode_tokens": result.summary["decode_tokens"] * rows / size,
             "failed_rows": result.summary["failed_rows"],
         }
 

@@ -20,10 +20,7 @@ def failed_checks(job: Job, summary: Mapping[str, Any], night: Night | None, is_
             yield "min_accuracy: no row has an expected answer, so the accuracy is not known"
         for task in (task for task, accuracy in found.items() if accuracy < checks.min_accuracy):
             yield f"min_accuracy: task '{task}' is {share(found[task])} right, and needs {share(checks.min_accuracy)}"
-    if checks.max_changed is not None and night and night.same_inputs:
-        changed = night.counts["changed_answers"]
-        if changed / night.same_inputs > checks.max_changed:
-            yield (
-                f"max_changed: {changed:,} of the {night.same_inputs:,} rows with the same input have another answer, "
-                f"and {share(checks.max_changed)} may"
-            )
+    if checks.max_changed is not None and night and (rows := len(night.same_inputs)):
+        changed, most = night.same_inputs.count(), share(checks.max_changed)
+        if changed / rows > checks.max_changed:
+            yield f"max_changed: {changed:,} of the {rows:,} rows with the same input have another answer, and {most} may"

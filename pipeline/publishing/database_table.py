@@ -8,11 +8,13 @@ import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 import pyarrow as pa
+from more_itertools import duplicates_everseen
 
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.publishing.target import State, Update, foreign
@@ -104,13 +106,20 @@ class _DatabaseTable(ABC):
         self._cursor.execute(query, parameters)
         return list(self._cursor.fetchall())
 
+    def _create(self, types: dict[str, str], id: str) -> None:
+        columns = ", ".join(f"{_quoted(name)} {kind}" for name, kind in types.items())
+        key = f"CONSTRAINT {self._mark} PRIMARY KEY ({_quoted(id)})"
+        self._cursor.execute(f"CREATE TABLE {self._quoted} ({columns}, {key})")
+
     def _shape(self, update: Update) -> dict[str, str]:
         """Gives the table tonight's columns, and returns their types."""
         wanted, table = {field.name: self._type(field.type) for field in update.schema}, self._quoted
+        if pa.types.is_floating(
+            update.schema.field(0).type
+        ):  # pandas makes such ids, which have one spelling only as text.
+            wanted[update.schema.names[0]] = "text"
         if not (present := self._columns(self._table)):
-            columns = ", ".join(f"{_quoted(name)} {kind}" for name, kind in wanted.items())
-            key = f"CONSTRAINT {self._mark} PRIMARY KEY ({_quoted(update.schema.names[0])})"
-            self._cursor.execute(f"CREATE TABLE {table} ({columns}, {key})")
+            self._create(wanted, update.schema.names[0])
             return wanted
         for name, kind in wanted.items():
             if name not in present:
@@ -134,9 +143,13 @@ class _DatabaseTable(ABC):
 class SqliteTable(_DatabaseTable):
     _BLOB, _PARAMETERS = "blob", ("?", "?")
 
-    def __init__(self, file: Path, table: str, is_private: bool) -> None:
+    def __init__(self, file: Path, table: str, columns: Sequence[str], is_private: bool) -> None:
         super().__init__(file, table)
         self._file, self._is_private = file, is_private
+        for name in duplicates_everseen(columns, str.lower):
+            raise JobError(
+                f"publish: SQLite cannot tell the column '{name}' from another in other letter case; rename it"
+            )
 
     def peek(self) -> State | None:
         return super().peek() if self._file.exists() else None
@@ -160,7 +173,7 @@ class SqliteTable(_DatabaseTable):
         return bool(self._ask("SELECT 1 FROM sqlite_master WHERE name = ? AND instr(sql, ?)", self._table, self._mark))
 
     def _type(self, kind: pa.DataType) -> str:
-        if pa.types.is_integer(kind) or kind == pa.bool_():
+        if (pa.types.is_integer(kind) and kind != pa.uint64()) or kind == pa.bool_():
             return "bigint"
         return "double precision" if pa.types.is_floating(kind) else "text"
 
@@ -170,10 +183,24 @@ class SqliteTable(_DatabaseTable):
 
     def _load(self, frame: pl.DataFrame) -> None:
         self._cursor.execute(f"CREATE TEMP TABLE {_STAGE} ({', '.join(frame.columns)})")
-        self._cursor.executemany(f"INSERT INTO {_STAGE} VALUES ({', '.join('?' * frame.width)})", frame.iter_rows())
+        self._cursor.executemany(
+            f"INSERT INTO {_STAGE} VALUES ({', '.join('?' * frame.width)})",
+            frame.cast({pl.UInt64: pl.String}).iter_rows(),
+        )
 
     def _retype(self, column: str, kind: str, is_empty: bool) -> None:
-        """Any column holds any type."""
+        """SQLite changes a type only by making the table again."""
+        run, table = self._cursor.execute, self._quoted
+        definitions = self._ask(
+            "SELECT sql FROM sqlite_master WHERE tbl_name = ? AND sql NOT NULL AND type != 'table'", self._table
+        )
+        [(id,)] = self._ask("SELECT name FROM pragma_table_info(?) WHERE pk", self._table)
+        types = self._columns(self._table) | {column: kind}
+        run(f"CREATE TEMP TABLE {_STAGE} AS SELECT * FROM {table}")
+        run(f"DROP TABLE {table}")
+        self._create(types, id)
+        for statement in (f"INSERT INTO {table} SELECT * FROM {_STAGE}", f"DROP TABLE {_STAGE}", *chain(*definitions)):
+            run(statement)
 
 
 class PostgresTable(_DatabaseTable):

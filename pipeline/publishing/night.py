@@ -7,7 +7,11 @@ from typing import NamedTuple
 
 import polars as pl
 
-_REMEMBERED = pl.Schema({"key": pl.String, "input": pl.UInt64, "seen_on": pl.Date, "answered_on": pl.Date})
+from prefixflow.pipeline.tables.ids import is_older
+
+_REMEMBERED = pl.Schema(
+    {"key": pl.String, "input": pl.UInt64, "seen_on": pl.Date, "answered_on": pl.Date, "newest": pl.String}
+)
 _WAS = " was"
 
 
@@ -27,7 +31,8 @@ class Night(NamedTuple):
     remembered: pl.DataFrame
     changes: pl.DataFrame
     """Each `key` and its `change`."""
-    same_inputs: int
+    same_inputs: pl.Series
+    """The `change`, or null, of each of tonight's rows whose input is as it was."""
 
     @property
     def counts(self) -> dict[str, int]:
@@ -48,6 +53,9 @@ def compare(
     shared = [name for name in answers if name in before.columns]
     both = tonight.join(before.select("key", pl.exclude("key").name.suffix(_WAS)), "key", "left", maintain_order="left")
     both = both.filter((pl.col("seen_on" + _WAS) <= date).fill_null(True))
+    if not is_whole:
+        versions = both.filter(pl.col("newest") != pl.col("newest" + _WAS)).select("row", "newest", "newest" + _WAS)
+        both = both.filter(~pl.col("row").is_in([row for row, *times in versions.iter_rows() if is_older(*times)]))
     is_new, is_edited = pl.col("seen_on" + _WAS).is_null(), pl.col("input") != pl.col("input" + _WAS)
     differs = pl.any_horizontal(False, *(pl.col(name).ne_missing(pl.col(name + _WAS)) for name in shared))
     is_answered = (
@@ -73,7 +81,7 @@ def compare(
         is_patched = pl.col("key").is_in(pl.Series(list(patches), dtype=pl.String).implode())
         remembered += [others.filter(~is_patched), _patched(others.filter(is_patched), patches, date)]
         changes.append(remembered[-1].select("key", change=pl.lit("changed_answer")))
-    same_inputs = len(both.filter(~is_edited)) + (0 if is_whole else len(patches))
+    same_inputs = both.filter(~is_edited)["change"]
     return Night(
         both.select("row", "key", "answered_on"), pl.concat(remembered, how="diagonal"), pl.concat(changes), same_inputs
     )

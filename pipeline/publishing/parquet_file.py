@@ -158,4 +158,6 @@ def _conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     columns = [
         batch[f.name].cast(f.type) if f.name in batch.schema.names else pa.nulls(len(batch), f.type) for f in schema
     ]
+    if pa.types.is_floating(batch.column(0).type) and columns[0].type == pa.large_string():
+        columns[0] = id_texts(batch.column(0)).to_arrow()  # Arrow would spell a long one with an exponent.
     return pa.record_batch(columns, schema=schema)

@@ -28,7 +28,7 @@ from prefixflow.pipeline.results.columns import OWN_COLUMNS, results_schema
 from prefixflow.pipeline.store.durable import TABLE_METADATA, durable
 from prefixflow.pipeline.tables.ids import id_texts
 from prefixflow.pipeline.tables.plain import plain_series
-from prefixflow.pipeline.tables.sampling import only
+from prefixflow.pipeline.tables.sampling import only, without_views
 from prefixflow.pipeline.tasks.corrections import corrected_answer
 from prefixflow.pipeline.tasks.graph import TaskGraph
 from prefixflow.pipeline.tasks.input import Input
@@ -81,7 +81,7 @@ class Publisher:
         elif isinstance(place, Url):
             self.target = PostgresTable(place, table, self._columns)
         else:
-            self.target = SqliteTable(place, table, is_private)
+            self.target = SqliteTable(place, table, [*self._columns, ANSWERED_ON], is_private)
 
     def check(self) -> None:
         """Raises `JobError` for a table that cannot or may not be written to."""
@@ -104,6 +104,8 @@ class Publisher:
                 tonight.clear() if is_backfill else tonight, state.rows if state else None, self._date, is_whole, texts
             )
             failed = list(failed_checks(self._job, run.summary, night, is_trial=False))
+            if (unread := run.summary["rows"] - len(tonight)) and night.counts["removed"]:
+                failed.append(f"id: {unread:,} rows cannot be read, and may be among those that would be removed")
             self._write_changes(night, run)
             reasons = {
                 "too many rows failed": not is_good,
@@ -119,6 +121,7 @@ class Publisher:
             schema = pa.schema(
                 [*map(pq.read_schema(run.folder.results).field, self._columns), pa.field(ANSWERED_ON, pa.date32())]
             )
+            schema = without_views(schema)
             rows = partial(_rows, run.folder.results, schema, night.rows)
             self.target.write(
                 Update(
@@ -130,7 +133,7 @@ class Publisher:
     def _read(self) -> State | None:
         if (state := self.target.read()) and state.facts["id"] != self._id:
             raise JobError(
-                f"publish: the id of {self.target.name} is '{state.facts['id']}', not '{self._id}'. Is it another job's?"
+                f"publish: the id of {self.target.name} is '{state.facts['id']}', not '{self._id}'. Another job's?"
             )
         return state
 
@@ -156,13 +159,15 @@ class Publisher:
     def _tonight(self, run: StoredRun, input: Input) -> pl.DataFrame:
         """A row that cannot be read may have no id, and then no place in the table."""
         rows, read = Rows(run), sorted({column for task in self._tasks for column in task.columns})
-        parts = [pl.DataFrame(schema={"key": pl.String, "input": pl.UInt64})]
+        parts = [pl.DataFrame(schema={"key": pl.String, "input": pl.UInt64, "newest": pl.String})]
         for batch in input.batches():
             cells = pl.DataFrame(
                 {str(at): plain_series(batch[name]).cast(pl.String) for at, name in enumerate([self._id, *read])}
             )
             contents = cells.with_columns(pl.lit("").alias("0")).to_struct().struct.json_encode()
-            parts.append(pl.DataFrame({"key": id_texts(batch[self._id]), "input": hashes(contents)}))
+            newest = plain_series(batch[self._job.newest]) if self._job.newest else pl.lit(None)
+            part = pl.DataFrame({"key": id_texts(batch[self._id]), "input": hashes(contents)})
+            parts.append(part.with_columns(newest=newest.cast(pl.String)))
         answers = {}
         for task in rows.tasks:
             failed = pl.when(pl.col("status") != "ok").then(pl.lit(_FAILED))
@@ -210,7 +215,7 @@ def _rows(results: Path, schema: pa.Schema, rows: pl.DataFrame) -> Iterator[pa.R
         for batch in only(
             partial(file.iter_batches, columns=schema.names[:-1]), rows["row"].to_numpy().astype(np.int64)
         ):
-            yield pa.record_batch([*batch.columns, rows[ANSWERED_ON].slice(done, len(batch)).to_arrow()], schema=schema)
+            yield batch.append_column(ANSWERED_ON, rows[ANSWERED_ON].slice(done, len(batch)).to_arrow()).cast(schema)
             done += len(batch)
 
 

@@ -76,7 +76,8 @@ class Output:
             with writing_to(self.place.name):
                 self.folder.keep_input(input.schema, input.batches(), compress=compress)
                 write_json(self.folder.settings, settings)
-        return replace(input, batches=self.folder.input_batches) if self.folder.input.exists() else input
+        # The folder is looked up late, since a replacement moves in.
+        return replace(input, batches=lambda: self.folder.input_batches()) if self.folder.input.exists() else input
 
     def sync(self) -> None:
         retrying(self.try_to_sync)

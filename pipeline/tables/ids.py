@@ -73,6 +73,13 @@ def _times_and_contents(batch: pa.RecordBatch, newest: str) -> Iterator[tuple[An
     return zip(cell_values(batch[newest]), (hash(repr(cells)) for cells in zip(*columns, strict=True)), strict=True)
 
 
+def is_older(time: str | None, other: str | None) -> bool:
+    """Of two values of `newest`, as text. False where they cannot be compared."""
+    with suppress(TypeError, ValueError):
+        return bool(_in_order(time) < _in_order(other))
+    return False
+
+
 def _in_order(value: Any) -> Any:
     """As text, 9 would come after 10, and a time's zone would not count."""
     if value is None or value != value:

@@ -20,8 +20,16 @@ def only(batches: Batches, rows: Indices) -> Iterator[pa.RecordBatch]:
     first = 0
     for batch in batches() if len(rows) else ():
         start, end = rows.searchsorted([first, first + len(batch)])
-        if end > start:
-            yield batch.take(rows[start:end] - first)
+        if end - start == len(batch):
+            yield batch
+        elif end > start:
+            yield batch.cast(without_views(batch.schema)).take(rows[start:end] - first).cast(batch.schema)
         if end == len(rows):
             return
         first += len(batch)
+
+
+def without_views(schema: pa.Schema) -> pa.Schema:
+    """Arrow cannot pick rows of those types."""
+    plain: dict[pa.DataType, pa.DataType] = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    return pa.schema(next((f.with_type(to) for view, to in plain.items() if f.type == view), f) for f in schema)

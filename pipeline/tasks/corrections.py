@@ -92,7 +92,9 @@ class Corrections:
             try:
                 text = speller(kind)(found.answer if found else cell if isinstance(cell, str) else id_text(cell))
             except ValueError as error:
-                raise ValueError(f"task '{task}'{'' if is_private else f' of {id!r}'}: {error}") from None
+                raise ValueError(
+                    f"its '{task}' is no valid answer" if is_private else f"task '{task}' of {id!r}: {error}"
+                ) from None
             if self.texts.setdefault(id, {}).setdefault(task, text) != text:
                 raise ValueError(f"its '{task}' contradicts {self.places[id]}")
 

@@ -8,7 +8,7 @@ from prefixflow.engine.decoding.sampler import Sampler
 
 
 def test_a_trial_answers_every_row_and_leaves_the_model_out(tiny_model):
-    trial = _run([str(tiny_model), "7 labels", "20"], os.environ)
+    trial = _run([str(tiny_model), "7 labels", "2000"], os.environ)
     assert trial["seconds"] > 0 and trial["decode_tokens"] >= 20 and not trial["failed_rows"]
 
 

@@ -3,6 +3,7 @@ import random
 import sqlite3
 
 import polars as pl
+import pyarrow as pa
 import pytest
 
 from prefixflow.pipeline import JobError, Session, compare_job, plan_job
@@ -195,3 +196,22 @@ def test_plan_counts_tonights_rows_and_names_a_change_and_compare_publishes_noth
         ["tasks.a.prompt"],
     )
     assert 0 < grown.own_cost["usd"] < changed.own_cost["usd"]
+
+
+def test_nights_of_other_types_late_versions_and_torn_lines(make_job, session, target, tmp_path):
+    def night(table, mode="merge"):
+        job = make_job(
+            table, id="key", keep="zip", newest="at", tasks={"a": "{{ zip }}"}, publish=target.keys | {"mode": mode}
+        )
+        return session.run(job, tmp_path / "run", kv_memory="4MB", overwrite=True, max_failed=1)
+
+    def lines(*rows):
+        (tmp_path / "in.csv").write_text("\n".join(["key,zip,at", *rows]))
+        return tmp_path / "in.csv"
+
+    night({"key": [7.0, 12345678901.0], "zip": [1, 2], "at": [10, 10]})
+    night(lines("007,01234,1", "7,late,9"))
+    night(pa.table({"key": pa.array(["12345678901"] * 2, pa.string_view()), "zip": ["old", "new"], "at": [11, 12]}))
+    table = {key: row["zip"] for key, row in target.read().items()}
+    assert table == {"7": "1", "007": "01234", "12345678901": "new"}
+    assert not night(lines("007,1,1", "7,1,1,torn", "12345678901,1,1"), "replace").ok and len(target.read()) == 3
