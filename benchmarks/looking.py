@@ -1,12 +1,7 @@
 """The time and memory of `show`, `status` and `diff`, on a small run whose rows are repeated to any number."""
 
 import argparse
-import json
-import os
 import shutil
-import subprocess
-import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -14,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 import polars as pl
 
+from benchmarks.scale import measure
 from prefixflow.pipeline.store.folder import RunFolder
 
 
@@ -30,15 +26,6 @@ def grown(source: Path, target: Path, rows: int, seed: int) -> Path:
     return target
 
 
-def measure(*arguments: object) -> dict[str, float]:
-    started = time.perf_counter()
-    child = subprocess.Popen([sys.executable, "-m", "prefixflow.cli", *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"{arguments} failed")
-    return {"seconds": round(time.perf_counter() - started, 2), "peak_mb": usage.ru_maxrss >> 10}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="a finished run with `expected` and no `id`")
@@ -52,7 +39,7 @@ def main() -> None:
             )
             for command in ("status", "show --wrong", "show --json", "diff"):
                 runs = [first, second] if command == "diff" else [first]
-                print(json.dumps({"rows": rows, "command": command} | measure(*command.split(), *runs)))
+                print(f"{rows:,} rows, {command}: {measure(*command.split(), *runs, is_read=False)[0]}")
 
 
 if __name__ == "__main__":

@@ -6,11 +6,15 @@ from pathlib import Path
 
 from benchmarks.contenders.vllm_peer import MODES
 
+_USUAL_SHAPES = ("2082x1,22x128:8", "690x6,17x15:16", "24x1,188x32:32", "500x1,30x32:200")
+"""Few-shot labelling, questions on documents, nothing shared, and long answers."""
+
 
 def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.throughput",
-        description="Time prefixflow beside its peers on the same token ids, in float32 on the CPU.",
+        description="Time prefixflow beside its peers on the same token ids, in float32 on the CPU. "
+        "Without a table or a shape, it makes four workloads from a seed.",
     )
     add = parser.add_argument
     add("tables", nargs="*", type=Path, metavar="TABLE", help="Parquet with `messages` or `prompt`, and `max_tokens`")
@@ -49,7 +53,7 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="also write the figures there")
     options = parser.parse_args(arguments)
     if not options.tables and not options.shape:
-        parser.error("give a TABLE or a --shape")
+        options.shape = list(_USUAL_SHAPES)
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")
     return options

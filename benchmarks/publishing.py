@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from benchmarks.looking import measure
+from benchmarks.scale import measure
 from prefixflow.pipeline import Job
 from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.publishing.target import State, Update
@@ -71,10 +71,8 @@ def main() -> None:
         with TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
             job = write_job(Path(folder), keys | {"mode": "merge"}, given.merged, 2 * given.rows // given.merged)
             pool.submit(fill, job, given.rows).result()
-            figures = measure("run", job, "-o", Path(folder, "run"), "--no-prefect", "--cache", "prefix")
-            print(
-                json.dumps({"to": name} | figures | json.loads(Path(folder, "run/summary.json").read_text())["changes"])
-            )
+            usage, _ = measure("run", job, "-o", Path(folder, "run"), "--no-prefect", "--cache", "prefix")
+            print(f"{name}: {usage}; {json.loads(Path(folder, 'run/summary.json').read_text())['changes']}")
 
 
 if __name__ == "__main__":

@@ -8,12 +8,14 @@ import random
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
+
+from benchmarks.commits import environment_of
 
 PREFIX_CASES = ("system", "user", "examples", "requests")
 CASES = (*PREFIX_CASES, "documents", "run")
@@ -90,11 +92,15 @@ def _save_tiny_model(tokenizer: Any, window: int, folder: Path) -> Path:
     return folder
 
 
-def measure(*arguments: object) -> tuple[Usage, str]:
+def measure(
+    *arguments: object, environment: Mapping[str, str] | None = None, is_read: bool = True
+) -> tuple[Usage, str]:
     """What the command took, and what it printed."""
     started = time.perf_counter()
     command = [sys.executable, "-m", "prefixflow.cli", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE if is_read else subprocess.DEVNULL, text=True, env=environment
+    ) as child:
         printed = "".join(child.stdout or ())
         _, status, used = os.wait4(child.pid, 0)
     if status:
@@ -111,7 +117,12 @@ def _prepare(case: str, size: int, options: argparse.Namespace, folder: str) -> 
 
 def _plan(case: str, size: int, options: argparse.Namespace) -> Usage:
     with TemporaryDirectory() as folder:
-        usage, printed = measure("plan", _prepare(case, size, options, folder), "--json", "--model", options.model)
+        command = "plan", _prepare(case, size, options, folder), "--json", "--model", options.model
+        usage, printed = measure(*command)
+        if options.against:
+            with environment_of(options.against) as earlier:
+                before, _ = measure(*command, environment=earlier)
+            print(f"{options.against}: {before}; this tree takes {usage.seconds / before.seconds:.0%} of its time")
     plan = json.loads(printed)
     tokens = f"{plan['computed_tokens']:,} of {plan['prompt_tokens']:,} tokens"
     print(f"{case}: {plan['rows']:,} rows, {plan['failed_rows']:,} failed, {tokens}: {usage}", flush=True)
@@ -142,6 +153,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000], help="sizes to plan, rising")
     parser.add_argument("--megabytes", type=float, default=1000, help="of distinct documents")
     parser.add_argument("--run-rows", type=int, default=200_000)
+    parser.add_argument("--against", metavar="COMMIT", help="plan with that commit too")
     parser.add_argument("--no-prefect", action="store_true")
     options = parser.parse_args(arguments)
 

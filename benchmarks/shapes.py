@@ -11,8 +11,12 @@ def make_workload(shape: str, new_tokens: int, vocabulary: int) -> Workload:
     """One row for each leaf of the tree, in random order.
 
     A shape is TOKENSxFANOUT for each level: `2000x1,300x8,20x4` is one prefix of 2,000 tokens, 8 documents of 300
-    below it, and 4 questions of 20 below each. There are no end tokens, so each answer has `new_tokens` tokens.
+    below it, and 4 questions of 20 below each. There are no end tokens, so each answer has `new_tokens` tokens,
+    or as many as follow a colon.
     """
+    name, (shape, _, length_of_answers) = shape, shape.partition(":")
+    if length_of_answers and not (length_of_answers.isdecimal() and int(length_of_answers)):
+        raise BenchmarkError(f"shape {name}: the length of its answers must be a number above 0")
     draws = random.Random(shape)
     tokens = range(vocabulary)
     prompts: list[list[int]] = [[]]
@@ -26,7 +30,7 @@ def make_workload(shape: str, new_tokens: int, vocabulary: int) -> Workload:
             for first in draws.sample(tokens, fan_out)
         ]
     draws.shuffle(prompts)
-    return Workload(shape, [Row(prompt, new_tokens) for prompt in prompts])
+    return Workload(name, [Row(prompt, int(length_of_answers or new_tokens)) for prompt in prompts])
 
 
 def levels(shape: str) -> list[tuple[int, int]]:

@@ -1,12 +1,15 @@
 """Requests, their answers and what those took, as they pass between the layers and as a run stores them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from more_itertools import consume
 
 from prefixflow.engine.tree import Fence, Tokens
 
@@ -42,7 +45,7 @@ class Origin:
         return self.stage in ("answer", "retry")
 
     def origin(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _ORIGIN_NAMES}
+        return dict(zip(_ORIGIN_NAMES, _origin_of(self), strict=False))
 
     def blame(self, place: str, cause: Exception | str) -> str:
         """An error's sentence. `place` names the row."""
@@ -234,6 +237,7 @@ KEY_BYTES = 16
 WITHHELD = "(sensitive)"
 """What stands for a sensitive row's text outside of the results."""
 _ORIGIN_NAMES = [member.name for member in fields(Origin)]
+_origin_of = attrgetter(*_ORIGIN_NAMES)
 _ARROW_TYPES: dict[Any, pa.DataType] = {
     bool: pa.bool_(),
     int: pa.int64(),
@@ -258,17 +262,40 @@ def schema_of(kind: type[Origin]) -> pa.Schema:
 
 
 def to_table(records: Sequence[Origin], schema: pa.Schema) -> pa.Table:
-    return pa.table({name: [getattr(record, name) for record in records] for name in schema.names}, schema=schema)
+    return pa.table(
+        [to_array(list(map(attrgetter(field.name), records)), field.type) for field in schema], schema=schema
+    )
+
+
+def to_array(values: list[Any], kind: pa.DataType) -> "pa.Array[Any]":
+    """Most columns have one value for all rows."""
+    if (
+        len(values) > 1
+        and values[0] is values[-1]
+        and not pa.types.is_nested(kind)
+        and values.count(values[0]) == len(values)
+    ):
+        same: pa.Array[Any] = pa.repeat(pa.scalar(values[0], kind), len(values))
+        return same
+    return pa.array(values, kind)
 
 
 def from_batches(kind: type[Record], batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:
     for batch in batches:
-        names = batch.schema.names
-        for values in zip(*map(_python_list, batch.columns), strict=True):
-            yield kind(**dict(zip(names, values, strict=True)))
+        yield from from_columns(kind, dict(zip(batch.schema.names, map(python_list, batch.columns), strict=True)))
 
 
-def _python_list(column: "pa.Array[Any]") -> list[Any]:
+def from_columns(kind: type[Record], columns: Mapping[str, Sequence[Any]]) -> list[Record]:
+    """A field at a time, which takes a third of the time that making each record by itself does."""
+    records = list(map(object.__new__, repeat(kind, len(next(iter(columns.values()))))))
+    for member in fields(kind):
+        if (values := columns.get(member.name)) is None:
+            values = [member.default_factory() if callable(member.default_factory) else member.default for _ in records]
+        consume(map(getattr(kind, member.name).__set__, records, values))
+    return records
+
+
+def python_list(column: "pa.Array[Any]") -> list[Any]:
     """`to_pylist`, by the quicker way where there is one."""
     if column.null_count == len(column):
         return [None] * len(column)

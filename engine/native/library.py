@@ -12,8 +12,8 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-_SOURCES = Path(__file__).parent
-_FLAGS = ("-O3", "-march=native", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing")
+from prefixflow.engine.native.recipe import FLAGS, SOURCES, linking, shipped_name
+
 _POINTER, _NUMBER = ctypes.c_void_p, ctypes.c_int64
 _ARGUMENTS = {
     "lanes": "",
@@ -31,8 +31,15 @@ _ARGUMENTS = {
 
 @cache
 def kernels() -> ctypes.CDLL:
-    """Raises `OSError` if there is no C compiler with OpenMP."""
-    library = ctypes.CDLL(str(build(os.environ.get("CC") or "cc")))
+    """Those of the wheel serve where there is no C compiler with OpenMP. Raises `OSError` without either."""
+    try:
+        path = build(os.environ.get("CC") or "cc")
+    except OSError:
+        names = map(shipped_name, (torch.backends.cpu.get_cpu_capability(), "DEFAULT"))
+        if not (shipped := [SOURCES / name for name in names if (SOURCES / name).exists()]):
+            raise
+        path = shipped[0]
+    library = ctypes.CDLL(str(path))
     for name, kinds in _ARGUMENTS.items():
         function = getattr(library, name)
         function.argtypes, function.restype = [_POINTER if kind == "p" else _NUMBER for kind in kinds], _NUMBER
@@ -43,10 +50,10 @@ def build(compiler: str) -> Path:
     """The shared library, kept under PyTorch's cache folder. Flags in `compiler` win over the usual ones."""
     words = shlex.split(compiler)
     program = list(takewhile(lambda word: not word.startswith("-"), words))  # Such as `ccache gcc`.
-    command = [*program, *_FLAGS, *words[len(program) :]]
+    command = [*program, *FLAGS, "-march=native", *words[len(program) :]]
     # The compiler's macros name its version and the processor's features, so machines can share a home folder.
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
-    sources = sorted(_SOURCES.glob("*.[ch]"))
+    sources = sorted(SOURCES.glob("*.[ch]"))
     digest = hashlib.sha256(repr([command, sorted(macros.splitlines()), *map(Path.read_bytes, sources)]).encode())
     folder, stem = Path(torch.hub.get_dir()).with_name("prefixflow"), f"kernels-{digest.hexdigest()[:16]}"
     for path in sorted(folder.glob(f"{stem}-*.so")):
@@ -54,7 +61,7 @@ def build(compiler: str) -> Path:
             return path
     with _scratch_in(folder) as scratch:
         built = Path(scratch, "kernels.so")
-        _run([*command, "-shared", "-fPIC", "-o", str(built), *map(str, _SOURCES.glob("*.c")), "-lm"])
+        _run([*command, *linking(built)])
         return built.replace(folder / _name(stem, built))
 
 

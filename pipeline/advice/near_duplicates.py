@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import TypeVar
 
@@ -26,6 +27,8 @@ def near_duplicate_findings(sample: Sample) -> Iterator[Finding]:
     ]
     for difference, fix, tidy in trials:
         texts = sample.with_changes({index: tidy(prompt.messages) for index, prompt in enumerate(sample.prompts)})
+        if texts == sample.texts:
+            continue
         # Tidying also shortens a text that has no twin. That is no matter of caching.
         shortened = _size_without_new_sharing(sample.texts, texts)
         if shortened - tree_size(texts) > max(0, sample.characters - shortened) and (saved := sample.saving(texts, 1)):
@@ -49,10 +52,11 @@ def _place(sample: Sample, texts: list[str]) -> str:
     turn = next((index for index, (first, second) in enumerate(turns) if first != second), 0)
     column = sample.column_at(twins, turn, shared_length(*turns[turn]))
     place = sample.places(twins[0])[column] if column else f"task '{sample.origins[twins[0]][0]}', message {turn}"
-    return f"{place}, as in {' and '.join(sample.origins[index][1].place for index in twins)}"
+    return f"{place}, as in {' and '.join(dict.fromkeys(sample.origins[index][1].place for index in twins))}"
 
 
 def _each_text(tidy: Callable[[str], str]) -> Callable[[Conversation], Conversation]:
+    tidy = lru_cache(maxsize=256)(tidy)  # Most turns are the same in every row.
     return lambda messages: [{**message, "content": tidy(message["content"])} for message in messages]
 
 

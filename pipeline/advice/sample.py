@@ -29,7 +29,9 @@ _LEAST_SHARE, _LEAST_TOKENS_A_REQUEST = 0.1, 24
 
 
 def tree_size(texts: Sequence[AnyStr]) -> int:
-    return sum(map(len, texts)) - sum(shared_length(*pair) for pair in pairwise(sorted(texts)))
+    start = shared_length(min(texts), max(texts)) if texts else 0
+    rests = sorted(text[start:] for text in texts)
+    return start + sum(map(len, rests)) - sum(shared_length(*pair) for pair in pairwise(rests))
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Sample:
     def saving(self, texts: Sequence[str], requests: int) -> int:
         """The tokens saved if these were the prompts, or 0 if that is too little for so many `requests`."""
         # Characters are counted first, so that a job with nothing to fix is never tokenized again.
-        if self.characters - tree_size(texts) < _LEAST_SHARE / 2 * self.characters:
+        if texts == self.texts or self.characters - tree_size(texts) < _LEAST_SHARE / 2 * self.characters:
             return 0
         saved = self.tokens - self._tree_tokens(self.builder.encoder.tokens(list(texts)))
         return saved if saved >= max(_LEAST_SHARE * self.tokens, _LEAST_TOKENS_A_REQUEST * max(1, requests - 1)) else 0

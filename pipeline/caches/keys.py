@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 import unicodedata
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from prefixflow.pipeline.answers.decoding import load_decoding
@@ -14,6 +15,7 @@ from prefixflow.pipeline.identity import result_scope
 from prefixflow.pipeline.job.caching import CachingSettings
 from prefixflow.pipeline.models.model import Model
 from prefixflow.pipeline.planning.drafts import Draft
+from prefixflow.pipeline.planning.front_coding import common_start
 from prefixflow.pipeline.records import KEY_BYTES, Request
 from prefixflow.pipeline.tasks.prompt import Prompt
 
@@ -24,6 +26,25 @@ class Keys:
     def __init__(self, model: Model, settings: CachingSettings) -> None:
         self._model, self._normalize, self._ignored = model, sorted(set(settings.normalize)), settings.cache_ignore
         self._opening = lru_cache(maxsize=1024)(self._hash_decoding)
+
+    def of_many(self, requests: Sequence[Request], drafts: Mapping[int, Draft]) -> list[bytes]:
+        """What all prompts begin with is hashed once."""
+        if self._normalize or self._ignored or self._model.reads_messages or not requests:
+            return [self.of(request, drafts[request.order]) for request in requests]
+        start, keys = common_start([request.prompt for request in requests]), []
+
+        @lru_cache(maxsize=1024)
+        def begun(decoding: str, seed: int | None, tenant: str | None) -> "hashlib._Hash":
+            digest = self._opening(decoding)[0].copy()
+            digest.update(ascii((seed, tenant)).encode() + start)
+            return digest
+
+        for request in requests:
+            seed = request.seed if self._opening(request.decoding)[1] else None
+            digest = begun(request.decoding, seed, request.tenant).copy()
+            digest.update(request.prompt[len(start) :])
+            keys.append(digest.digest()[:KEY_BYTES])
+        return keys
 
     def of(self, request: Request, draft: Draft) -> bytes:
         digest, is_sampled = self._opening(request.decoding)

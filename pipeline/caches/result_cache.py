@@ -72,10 +72,10 @@ class ResultCache:
         self._database.close()
 
     def _exact(self, requests: list[Request], drafts: Mapping[int, Draft]) -> list[Answer]:
-        for request in requests:
-            request.key = self._keys.of(request, drafts[request.order])
+        for request, key in zip(requests, self._keys.of_many(requests, drafts), strict=True):
+            request.key = key
         stored, answers = self._results.find(request.key for request in requests), []
-        for request in requests:
+        for request in requests if stored else ():
             if hit := next((each for each in stored.get(request.key, ()) if each.fits(request)), None):
                 self._results.use(hit)
                 answers.append(hit.answer_for(request, "exact"))

@@ -126,7 +126,8 @@ def _fresh_prefixes(on_server: bool) -> dict[str, Any]:
 
 
 def _warm_up(job: Job, builder: RequestBuilder, options: dict[str, Any]) -> None:
-    if first := next(builder.encoder.requests(builder.drafts()), None):
+    one_by_one = (request for draft in builder.drafts() for request in builder.encoder.requests([draft]))
+    if first := next(one_by_one, None):
         with TemporaryDirectory(prefix="prefixflow-") as folder:
             one_row = {"input": builder.input.select([first.row]), "limit": None, "max_tokens": 2}
             _run(job, Path(folder), options | one_row, "prefix")

@@ -16,7 +16,7 @@ from prefixflow.pipeline.backends.choosing import Kept
 from prefixflow.pipeline.caches.result_cache import ResultCache
 from prefixflow.pipeline.commands.last_run import at_its_pace, job_changes, last_run
 from prefixflow.pipeline.errors import JobError
-from prefixflow.pipeline.job.options import Options, Pricing
+from prefixflow.pipeline.job.options import Options, PlanOptions, Pricing
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.models.model import Model
 from prefixflow.pipeline.planning.builder import RequestBuilder
@@ -110,7 +110,7 @@ def plan_job(
     Raises:
         JobError: The job, its input or an option is wrong.
     """
-    return make_plan(job, Options.of(**options), Pricing.of(price=price, hourly_price=hourly_price), show)
+    return make_plan(job, PlanOptions.of(**options), Pricing.of(price=price, hourly_price=hourly_price), show)
 
 
 def make_plan(

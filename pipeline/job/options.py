@@ -72,6 +72,10 @@ class Options(_Flags, ReadingSettings):
     flat: bool = False
 
     @property
+    def only_plans(self) -> bool:
+        return False
+
+    @property
     def uses_ray(self) -> bool:
         return self.workers > 1 or self.ray_address is not None
 
@@ -124,3 +128,9 @@ class Options(_Flags, ReadingSettings):
         if not re.fullmatch(r"[0-9]+|([0-9]{1,2}(\.[0-9]+)?|100(\.0+)?)%", str(value)):
             raise ValueError(f"expected a number of rows or a share such as 2%, not {value!r}")
         return str(value)
+
+
+class PlanOptions(Options):
+    @property
+    def only_plans(self) -> bool:
+        return True

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import polars as pl
-from scipy.special import bdtr
 
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.looking.rows import ID, ROW, Rows
@@ -132,6 +131,8 @@ def _side(rows: Rows, task: str) -> pl.DataFrame:
 
 
 def _change(task: str, both: pl.DataFrame) -> TaskChange:
+    from scipy.special import bdtr
+
     scored = both.drop_nulls(["was_right", "is_right"])
     fixed, broken = (len(both.filter(verdict=kind)) for kind in ("fixed", "broken"))
     accuracies = scored.select(pl.mean("was_right", "is_right")).row(0)

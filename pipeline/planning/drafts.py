@@ -46,7 +46,15 @@ class Drafter:
         may_wait = self.tasks.needed or len(set(self.windows.values())) > 1
         estimator = FollowUpEstimator(self.tasks, self.windows, self.window) if may_wait and not history else None
         order = count()
+        is_simple = not (may_wait or history or self.privacy.is_needed or self.tasks.corrections.texts)
+        is_simple &= not any(task.escalates for task in self.tasks)
         for row, rounds in _with_history(self.tasks.prepared(rows), history):
+            if is_simple and (prompts := self._only_prompts(row)):
+                for task, prompt in prompts:
+                    yield Draft(
+                        Origin(order=next(order), row=row.index, task=task.name, item=task.item), task, row, prompt
+                    )
+                continue
             moves: Iterable[Move] = self.state(row, rounds).moves()
             moves, hold = estimator.of(list(moves)) if estimator else (moves, 0)
             hold = hold if self.holds_kv and not row.calibrates else 0
@@ -54,6 +62,18 @@ class Drafter:
             followed_by = [each.likely.text for each in waiting if isinstance(each, Waiting) and each.likely]
             for move in moves:
                 yield from self.drafts_of(move, order, hold, followed_by)
+
+    def _only_prompts(self, row: Row) -> list[tuple[RowTask, Prompt]] | None:
+        """None for a row that must go the long way, which also finds its errors."""
+        prompts = []
+        try:
+            for task in () if row.fault else self.tasks.of_row(row):
+                if (prompt := task.only_prompt(row, self.window)) is None:
+                    return None
+                prompts.append((task, prompt))
+        except RowError:
+            return None
+        return prompts
 
     def state(self, row: Row, rounds: Sequence[Sequence[Answer]]) -> RowState:
         return RowState(self.tasks, self.windows, self.window, row, rounds)

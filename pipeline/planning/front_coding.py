@@ -4,57 +4,91 @@ Such a list is the prefix tree written depth first: every shared token stands in
 """
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from more_itertools import constrained_batches
 
 from prefixflow.engine.tree import shareable_length
-from prefixflow.pipeline.records import TOKEN_BYTES, Request, schema_of, to_table
+from prefixflow.pipeline.prompts.encoding import shared_length
+from prefixflow.pipeline.records import TOKEN_BYTES, Request, from_columns, python_list, schema_of, to_table
 
 _SCHEMA = schema_of(Request).remove(schema_of(Request).get_field_index("prompt"))
 _STORED = _SCHEMA.append(pa.field("shared", pa.int64())).append(pa.field("tokens", pa.large_binary()))
-_GROUP_REQUESTS = 512
-_GROUP_BYTES = 1 << 20
+_GROUP_REQUESTS, _GROUP_BYTES = 512, 4 << 20
+_AHEAD = 16
 
 
 def with_shared(requests: Iterable[Request]) -> Iterator[tuple[Request, int]]:
     """Each request, and how many tokens it shares with the one before."""
-    previous, last_fence = np.empty(0, np.int32), None
-    for request in requests:
-        tokens, fence = np.frombuffer(request.prompt, np.int32), request.fence
-        yield request, shareable_length(previous, last_fence, tokens, fence)
-        previous, last_fence = tokens, fence
+    last: list[Request] = []
+    for group in _groups(requests):
+        yield from zip(group, _shared([*last, *group])[len(last) :], strict=True)
+        last = group[-1:]
+
+
+def common_start(prompts: Sequence[bytes]) -> bytes:
+    """In whole tokens."""
+    first = min(prompts)
+    return first[: shared_length(first, max(prompts)) // TOKEN_BYTES * TOKEN_BYTES]
 
 
 def write_requests(file: BinaryIO, requests: Iterable[Request]) -> None:
     """In small row groups, so that many such files can be read side by side."""
-    coded = ((request, shared, request.prompt[shared * TOKEN_BYTES :]) for request, shared in with_shared(requests))
+    last: list[Request] = []
     with pq.ParquetWriter(file, _STORED, compression="zstd", write_statistics=False) as writer:
-        for group in constrained_batches(coded, _GROUP_BYTES, _GROUP_REQUESTS, _size, strict=False):
-            writer.write_table(_table(group))
+        for group in _groups(requests):
+            shared, last = _shared([*last, *group])[len(last) :], group[-1:]
+            tokens = [request.prompt[length * TOKEN_BYTES :] for request, length in zip(group, shared, strict=True)]
+            columns = [
+                *to_table(group, _SCHEMA).columns,
+                pa.array(shared, pa.int64()),
+                pa.array(tokens, pa.large_binary()),
+            ]
+            writer.write_table(pa.table(columns, schema=_STORED))
 
 
 def read_requests(path: Path) -> Iterator[Request]:
     prompt = b""
     with pq.ParquetFile(path) as file:
         for group in range(file.num_row_groups):
-            for values in file.read_row_group(group, use_threads=False).to_pylist():
-                prompt = prompt[: values.pop("shared") * TOKEN_BYTES] + values.pop("tokens")
-                values["decoding"] = sys.intern(values["decoding"])  # One copy of a long list of labels.
-                yield Request(**values, prompt=prompt)
+            table = file.read_row_group(group, use_threads=False)
+            columns = {name: python_list(table[name].combine_chunks()) for name in table.column_names}
+            columns["decoding"] = list(map(sys.intern, columns["decoding"]))  # One copy of a long list of labels.
+            # A prompt is made only when its turn comes, since a group's would take far more than its file.
+            waiting = deque(from_columns(Request, columns))
+            for shared, own in zip(columns["shared"], columns["tokens"], strict=True):
+                request = waiting.popleft()
+                request.prompt = prompt = prompt[: shared * TOKEN_BYTES] + own
+                yield request
 
 
-def _size(coded: tuple[Request, int, bytes]) -> int:
-    request, _, tokens = coded
-    return len(tokens) + len(request.decoding)
+def _groups(requests: Iterable[Request]) -> Iterator[list[Request]]:
+    group, size = list[Request](), 0
+    for request in requests:
+        group.append(request)
+        size += len(request.prompt) + len(request.decoding) + len(request.conversation or "")
+        if size >= _GROUP_BYTES or len(group) == _GROUP_REQUESTS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
-def _table(group: Iterable[tuple[Request, int, bytes]]) -> pa.Table:
-    requests, shared, tokens = zip(*group, strict=True)
-    columns = [*to_table(requests, _SCHEMA).columns, pa.array(shared, pa.int64()), pa.array(tokens, pa.large_binary())]
-    return pa.table(columns, schema=_STORED)
+def _shared(requests: Sequence[Request]) -> list[int]:
+    """The first has 0. Most neighbors part just behind what all share, and those tokens are compared at once."""
+    prompts = [request.prompt for request in requests]
+    start, width = len(common_start(prompts)), _AHEAD * TOKEN_BYTES
+    ahead = b"".join([prompt[start : start + width].ljust(width, b"\xff") for prompt in prompts])
+    tokens = np.frombuffer(ahead, np.int32).reshape(-1, _AHEAD)
+    differs = tokens[1:] != tokens[:-1]
+    shared = [0, *(start // TOKEN_BYTES + differs.argmax(1)).tolist()]
+    has_tenants = any(request.tenant is not None for request in requests)
+    for at in range(1, len(requests)) if has_tenants else (np.flatnonzero(~differs.any(1)) + 1).tolist():
+        first, second = (np.frombuffer(prompt, np.int32) for prompt in prompts[at - 1 : at + 1])
+        shared[at] = shareable_length(first, requests[at - 1].fence, second, requests[at].fence)
+    return shared

@@ -1,7 +1,7 @@
 """Plans a round: every request of every task in one tree order, with the totals."""
 
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -114,8 +114,8 @@ class _Planner:
         self.counts, self.log, self.duplicates = Counts(), TrafficLog(), Duplicates()
         self.unsettled = 0
         self.is_settled = bytearray()
-        self._drafts: dict[int, Draft] = {}
-        """These two are by a request's order."""
+        """By a request's order."""
+        self._drafts: deque[Draft] = deque()
         self._last_overflow: dict[tuple[str, str], int] = {}
 
     def counted(self, rows: Iterable[Row]) -> Iterator[Row]:
@@ -124,7 +124,7 @@ class _Planner:
             yield row
 
     def note(self, draft: Draft) -> Draft:
-        self._drafts[draft.origin.order] = draft
+        self._drafts.append(draft)
         self.counts.schemas.add(draft)
         if isinstance(prompt := draft.prompt, Waiting):
             self.counts.waiting[draft.origin.task] += prompt.requests
@@ -143,19 +143,19 @@ class _Planner:
                 self._count_overflow(answer.task, "error", answer.row)
         runnable = unsettled = [record for record in batch if isinstance(record, Request)]
         self.is_settled += bytes(len(batch))
+        drafts = {record.order: self._drafts.popleft() for record in batch}
         for source in self._sources:
-            for answer in source(unsettled, self._drafts):
+            for answer in source(unsettled, drafts):
                 self.is_settled[answer.order] = True
                 settled.append(answer)
                 counts.stored[answer.task] += 1
             unsettled = [request for request in unsettled if not self.is_settled[request.order]]
         if waiting := {answer.order for answer in settled if answer.is_waiting}:
             runnable = [request for request in runnable if request.order not in waiting]
-        counts.waiting_tokens += self._inherited_tokens(runnable, unsettled) if waiting else 0
+        counts.waiting_tokens += _inherited_tokens(runnable, unsettled, drafts.values()) if waiting else 0
         self._sinks.settled(settled)
         self.duplicates.add(unsettled)
-        self._sinks.drafts(list(self._drafts.values()))
-        self._drafts.clear()
+        self._sinks.drafts(list(drafts.values()))
         self.unsettled += len(unsettled)
         counts.requests.update(request.task for request in runnable)
         counts.note_tokens += sum(request.max_tokens for request in runnable if not request.is_final)
@@ -182,14 +182,15 @@ class _Planner:
                 since_last, is_first = sys.maxsize, False
         counts.common_tokens = common if left > 1 else 0
 
-    def _inherited_tokens(self, runnable: list[Request], unsettled: list[Request]) -> int:
-        """What waiting tasks would have found in the KV of requests that are stored, and so never run."""
-        running = {request.row for request in unsettled}
-        lengths = {request.row: request.length for request in reversed(runnable) if request.row not in running}
-        drafts = ((draft.origin.row, draft.prompt) for draft in self._drafts.values())
-        return round(sum(each.inherits * lengths.get(row, 0) for row, each in drafts if isinstance(each, Waiting)))
-
     def _count_overflow(self, task: str, action: str, row: int) -> None:
         if self._last_overflow.get((task, action)) != row:
             self._last_overflow[task, action] = row
             self.counts.overflows[task, action] += 1
+
+
+def _inherited_tokens(runnable: list[Request], unsettled: list[Request], drafts: Iterable[Draft]) -> int:
+    """What waiting tasks would have found in the KV of requests that are stored, and so never run."""
+    running = {request.row for request in unsettled}
+    lengths = {request.row: request.length for request in reversed(runnable) if request.row not in running}
+    waiting = ((draft.origin.row, draft.prompt) for draft in drafts if isinstance(draft.prompt, Waiting))
+    return round(sum(each.inherits * lengths.get(row, 0) for row, each in waiting))

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+from more_itertools import peekable
 
 from prefixflow.engine.tree import Tokens, common_length, tree_order
 from prefixflow.pipeline.answers.decoding import Decoding, Limits
@@ -25,7 +27,7 @@ from prefixflow.pipeline.tasks.task import RowTask, StandaloneTask
 from prefixflow.pipeline.templates.template import to_json
 
 _BATCH_REQUESTS = 16_384
-_BATCH_CHARACTERS = 16 << 20
+_BATCH_CHARACTERS = 8 << 20
 _COUNT_FIRST = 1 << 20
 """A prompt of more characters is counted, which takes little memory, before it is encoded."""
 _MOST_COUNTED = 1_000_000
@@ -49,10 +51,18 @@ class Encoder:
     def batches(self, drafts: Iterable[Draft]) -> Iterator[list[Request | Answer]]:
         """Each draft as a request that is ready to run, or as the answer that refuses it or puts it off.
 
-        No draft is read ahead of its batch, as `constrained_batches` would: the planner keeps only one batch's drafts.
+        The other cores tokenize a batch while this one hands on the last and drafts the next.
         """
+        seeds = _Seeds(self._seeds)
+        with ThreadPoolExecutor(1) as thread:
+            begun = peekable((batch, thread.submit(self.tokens, _texts(batch))) for batch in self._batched(drafts))
+            for batch, encoded in begun:
+                begun.peek(None)
+                yield list(self._records(batch, iter(encoded.result()), seeds))
+
+    def _batched(self, drafts: Iterable[Draft]) -> Iterator[list[Draft]]:
         batch: list[Draft] = []
-        size, held, seeds = 0, 0, _Seeds(self._seeds)
+        size = held = 0
         for draft in drafts:
             if isinstance(draft.prompt, Prompt) and len(draft.prompt.text) > _COUNT_FIRST:
                 draft = self._counted(draft, draft.prompt)
@@ -60,10 +70,10 @@ class Encoder:
             batch.append(draft)
             size += len(draft.prompt.text) if isinstance(draft.prompt, Prompt) else 0
             if len(batch) == _BATCH_REQUESTS or size >= _BATCH_CHARACTERS or held - draft.row.size >= HELD_BYTES:
-                yield list(self._records(batch, seeds))
+                yield batch
                 batch, size, held = [], 0, 0
         if batch:
-            yield list(self._records(batch, seeds))
+            yield batch
 
     def requests(self, drafts: Iterable[Draft]) -> Iterator[Request]:
         """Only those that can run."""
@@ -93,8 +103,7 @@ class Encoder:
             return draft._replace(prompt=error)
         return draft
 
-    def _records(self, drafts: list[Draft], seeds: "_Seeds") -> Iterator[Request | Answer]:
-        encoded = iter(self.tokens([draft.prompt.text for draft in drafts if isinstance(draft.prompt, Prompt)]))
+    def _records(self, drafts: list[Draft], encoded: Iterator[Tokens], seeds: "_Seeds") -> Iterator[Request | Answer]:
         for draft in drafts:
             origin, row, prompt = draft.origin, draft.row, draft.prompt
             try:
@@ -137,6 +146,10 @@ class Encoder:
             hold=draft.hold,
             branch_points=[common_length(tokens, each) for each in later] or None,
         )
+
+
+def _texts(drafts: list[Draft]) -> list[str]:
+    return [draft.prompt.text for draft in drafts if isinstance(draft.prompt, Prompt)]
 
 
 def _limits(decoding: Decoding, prompt_tokens: int, window: int) -> Limits:

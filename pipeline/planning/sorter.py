@@ -7,7 +7,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from prefixflow.engine.tree import fenced
-from prefixflow.pipeline.planning.front_coding import read_requests, write_requests
+from prefixflow.pipeline.planning.front_coding import common_start, read_requests, write_requests
 from prefixflow.pipeline.progress import counting
 from prefixflow.pipeline.records import Request
 
@@ -18,7 +18,7 @@ _REQUEST_BYTES = 400
 
 
 def _in_the_tree(request: Request) -> bytes:
-    return fenced(request.prompt, request.fence)
+    return request.prompt if request.tenant is None else fenced(request.prompt, request.fence)
 
 
 class TreeSorter:
@@ -48,8 +48,13 @@ class TreeSorter:
         requests, self._buffer, self._size = self._buffer, [], 0
         # Two passes, because a pair of keys would compare the long prompts twice.
         requests.sort(key=attrgetter("order"))
-        requests.sort(key=self._place)
-        return requests
+        places = list(map(self._place, requests))
+        start = len(common_start(places)) if places else 0
+        if 2 * start * len(places) > sum(
+            map(len, places)
+        ):  # Copying the rest is then cheaper than comparing the start.
+            places = [place[start:] for place in places]
+        return [requests[at] for at in sorted(range(len(places)), key=places.__getitem__)]
 
     def _write(self, requests: Iterable[Request]) -> None:
         path = next(self._paths)

@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import AnyStr
 
 import numpy as np
-from more_itertools import constrained_batches
+from more_itertools import chunked, constrained_batches
 
 from prefixflow.engine.tree import Tokens
 from prefixflow.pipeline.prompts.tokenizer import WORD_END, Tokenizer
@@ -21,6 +21,8 @@ _CONTEXT = 24
 """Characters before a cut that its check sees."""
 _LEAST_SHARED = 128
 """Characters below which a cut costs more than it saves."""
+_SHORT = 3 * _LEAST_SHARED
+"""Texts that are all shorter are encoded whole."""
 _LEAST_GAIN = 64
 """A cut this near behind another gives way to it."""
 _CHARACTERS_AT_ONCE = 1 << 19
@@ -47,6 +49,34 @@ def last_word_end(text: str, before: int) -> int:
 
 def encode_shared(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Tokens]:
     """What `tokenizer.encode` gives for each text."""
+    if len(texts) > 1 and (encoded := _behind_one_start(tokenizer, texts)):
+        return encoded
+    return _encode_distinct(tokenizer, texts)
+
+
+def _behind_one_start(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Tokens] | None:
+    """What all of them begin with is cut off first, so that it is neither sorted nor compared."""
+    first = min(texts)
+    if (cut := last_word_end(first, shared_length(first, max(texts)))) < _LEAST_SHARED:
+        return None
+    start, context = (
+        np.array(own, np.int32) for own in tokenizer.encode_many([first[:cut], first[cut - _CONTEXT : cut]])
+    )
+    rests, known, count = (
+        _encode_distinct(tokenizer, [text[cut - _CONTEXT :] for text in texts]),
+        context.tobytes(),
+        len(context),
+    )
+    if not all(rest[:count].tobytes() == known for rest in rests):
+        return None
+    encoded = [np.concatenate((start, rest[count:])) for rest in rests]
+    return encoded if np.array_equal(encoded[-1], tokenizer.encode(texts[-1])) else None
+
+
+def _encode_distinct(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Tokens]:
+    if max(map(len, texts), default=0) < _SHORT:
+        groups = chunked(texts, _CHARACTERS_AT_ONCE // _SHORT)
+        return [np.array(tokens, np.int32) for group in groups for tokens in tokenizer.encode_many(group)]
     # Sorting and comparing a long text is faster than hashing it.
     distinct: list[str] = []
     places = [0] * len(texts)

@@ -23,4 +23,4 @@ def failed_checks(job: Job, summary: Mapping[str, Any], night: Night | None, is_
     if checks.max_changed is not None and night and (rows := len(night.same_inputs)):
         changed, most = night.same_inputs.count(), share(checks.max_changed)
         if changed / rows > checks.max_changed:
-            yield f"max_changed: {changed:,} of the {rows:,} rows with the same input have another answer, and {most} may"
+            yield f"max_changed: {changed:,} of the {rows:,} unedited rows have another answer, and {most} may"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import groupby, islice, repeat
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -19,7 +19,7 @@ from prefixflow.pipeline.job.task import ESCALATED
 from prefixflow.pipeline.models.model import Model
 from prefixflow.pipeline.planning.failures import Failures
 from prefixflow.pipeline.progress import counting
-from prefixflow.pipeline.records import WITHHELD, Answer
+from prefixflow.pipeline.records import WITHHELD, Answer, to_array
 from prefixflow.pipeline.results.amortize import Numbers, amortize
 from prefixflow.pipeline.results.batch_replies.files import batch_replies
 from prefixflow.pipeline.results.columns import (
@@ -204,7 +204,8 @@ class Merge:
 
     def _summed(self, rows: list[list[tuple[Any, ...]]]) -> dict[str, Any]:
         """As columns of the ledger. They are added to the totals."""
-        columns = {name: [counts[at] for row in rows for counts in row] for at, name in enumerate(SUMMED_COLUMNS)}
+        each = [counts for row in rows for counts in row]
+        columns = {name: list(map(itemgetter(at), each)) for at, name in enumerate(SUMMED_COLUMNS)}
         for name, total in self.tokens.items():
             self.tokens[name] = None if total is None else total + sum(filter(None, columns[name]))
         return columns
@@ -294,7 +295,8 @@ def _writer(file: BinaryIO, schema: pa.Schema) -> Iterator[Callable[[dict[str, A
 
         def add(columns: dict[str, Any]) -> None:
             nonlocal batches, size
-            batches.append(pa.RecordBatch.from_pydict(columns, schema=schema))
+            arrays = [to_array(own, f.type) if isinstance(own := columns[f.name], list) else own for f in schema]
+            batches.append(pa.record_batch(arrays, schema=schema))
             if (size := size + batches[-1].nbytes) >= _ROW_GROUP_BYTES:
                 writer.write_table(pa.Table.from_batches(batches))
                 batches, size = [], 0

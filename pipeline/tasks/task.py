@@ -15,7 +15,7 @@ from prefixflow.pipeline.prompts.messages import canonical_tools
 from prefixflow.pipeline.records import Answer
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.fitting.window import Claim, Window
-from prefixflow.pipeline.tasks.prompt import ROW_TEXT, Program, text_before_row
+from prefixflow.pipeline.tasks.prompt import ROW_TEXT, Program, Prompt, text_before_row
 from prefixflow.pipeline.tasks.references import References
 
 
@@ -52,6 +52,10 @@ class RowTask(ABC):
     @abstractmethod
     def program(self, row: Row, window: Window) -> Program:
         """It and its rounds may raise `RowError`."""
+
+    def only_prompt(self, row: Row, window: Window) -> Prompt | None:
+        """The quick way to the first round, for a task that always asks just once. Raises `RowError`."""
+        return None
 
     def applies(self, row: Row, date: datetime.date) -> bool:
         """False leaves the task out of this row. Raises `RowError`."""

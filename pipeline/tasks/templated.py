@@ -251,6 +251,19 @@ class TemplatedTask(RowTask):
                 texts = [f"' {value} '" if isinstance(value, str) else repr(value) for value in shown]
                 yield rendered, ROW_TEXT.join([template.source, *texts])
 
+    def only_prompt(self, row: Row, window: Window) -> Prompt | None:
+        if self._is_plain and not window.chat.raw:
+            parts = self._parts(row, self._values(window.chat.date, {name: row[name] for name in self._inputs}))
+            return prompt_for(lay_out(parts, self._layout), self._tools, self._kind.decoding, window.chat)
+        return None
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        return (
+            not (self._when or self.references)
+            and self._fitting.long_documents == self._job.long_conversations == "error"
+        )
+
     def program(self, row: Row, window: Window) -> Program:
         fitter = self._fitter(row, window)
         if self._job.long_conversations != "error" and not fitter.fits():
@@ -352,15 +365,9 @@ class TemplatedTask(RowTask):
     def _values(self, date: datetime.date, cells: dict[str, Any]) -> dict[str, Any]:
         return {"date": date, **self._variables} | as_untyped(cells, self._untyped)
 
-    def _fitter(self, row: Row, window: Window) -> DocumentFitter:
-        job, chat = self._job, window.chat
-
-        def safe(value: Any) -> Any:
-            # A raw job's own text may spell control tokens. Its rows' text never does.
-            return chat.tokenizer.escape(value) if chat.raw else value
-
-        values = self._values(chat.date, {name: safe(row[name]) for name in self._inputs} | {ESCAPE: safe})
-        parts = Parts(
+    def _parts(self, row: Row, values: dict[str, Any]) -> Parts:
+        job = self._job
+        return Parts(
             system=self._system.render(values) if self._system else None,
             context=self._context,
             guide=self._guide,
@@ -369,6 +376,16 @@ class TemplatedTask(RowTask):
             earlier=check_messages(row.nested(job.messages), job.messages) if job.messages else (),
             prompt=self._prompt.render(values),
         )
+
+    def _fitter(self, row: Row, window: Window) -> DocumentFitter:
+        chat = window.chat
+
+        def safe(value: Any) -> Any:
+            # A raw job's own text may spell control tokens. Its rows' text never does.
+            return chat.tokenizer.escape(value) if chat.raw else value
+
+        values = self._values(chat.date, {name: safe(row[name]) for name in self._inputs} | {ESCAPE: safe})
+        parts = self._parts(row, values)
 
         def prompt(decoding: Decoding, parts: Parts) -> Prompt:
             # Only now, so that a text is cut, and its spans are counted, as the row has it.

@@ -3,14 +3,13 @@
 import datetime
 import json
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
-from prefixflow.engine.errors import EngineError
-from prefixflow.pipeline.backends.engine.hub import is_only_on_disk
-from prefixflow.pipeline.backends.engine.tokenizer_files import load_tokenizer
+from prefixflow.pipeline.backends.engine.hub import find_commit
+from prefixflow.pipeline.backends.engine.inspection import Question
+from prefixflow.pipeline.backends.engine.memo import remembered
 from prefixflow.pipeline.backends.engine.worker import WorkerSettings
 from prefixflow.pipeline.caches.database import cache_folder
 from prefixflow.pipeline.errors import JobError
@@ -24,8 +23,9 @@ from prefixflow.pipeline.templates.paths import with_date
 from prefixflow.pipeline.validation import user_path
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast
 
+_DOWNLOAD_OPTIONS = ("token", "local_files_only")
 _GPU_FLOPS, _CORE_FLOPS = 1e14, 3e10
 
 
@@ -47,78 +47,54 @@ class Checkpoint:
         own = ModelFolder.find(name, "model", bool(job.model_options.get("trust_remote_code")), cache)
         tuned = ModelFolder.find(adapter, "adapter", False, cache)
 
-        # Imported here, so that a job with any other mistake is refused without waiting seconds for torch.
-        import torch
-        from transformers import PreTrainedTokenizerFast
-        from transformers.utils.hub import cached_file
-
-        from prefixflow.engine.models.adapter import Adapter
-        from prefixflow.engine.models.config import context_window, is_recurrent
-        from prefixflow.engine.models.loading import check_attention, choose_device, choose_dtype, load_config
-        from prefixflow.engine.models.options import ModelOptions
-        from prefixflow.engine.models.weightless import find_footprint
-
         given = job.model_options
-        if not (own or given.get("local_files_only")) and is_only_on_disk(name, revision, given.get("token")):
-            given = given | {"local_files_only": True}
-        try:
-            # A cluster's cards are its own, and it checks them.
-            is_remote = options.ray_address and options.device == "cuda"
-            place = torch.device("cuda") if is_remote else choose_device(options.device)
-            if not is_remote:
-                check_attention(options.attention, place)
-            loading = ModelOptions(given)
-            config = load_config(name, revision, loading)
-            precision = choose_dtype(options.dtype or ("bfloat16" if is_remote else None), place, config)
-            tuning = Adapter.find(adapter, loading.token) if adapter else None
-        except EngineError as error:
-            raise JobError(str(error)) from None
-        try:
-            found = None if own else cached_file(name, "config.json", revision=revision, **loading.download)
-            commit = Path(found).parent.name if found else None
-            tokenizer = load_tokenizer(name, commit, tuning, config, loading)
-        except Exception as error:  # Each tokenizer format raises its own kind.
-            owner = f"{name} with the adapter {tuning.name}" if tuning else name
-            raise JobError(f"cannot load the tokenizer of {owner}: {error}") from None
-        if not isinstance(tokenizer, PreTrainedTokenizerFast) or len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise JobError(f"model {name} has no tokenizer.json, or other files from which one can be made")
-
-        text = config.get_text_config()
-        named = _named_end_tokens(name, commit, config, loading.download)
-        if tokenizer.eos_token_id is not None and (tuning or not named):  # An adapter may have learnt another.
+        commit, is_unreachable = (None, False) if own else find_commit(name, revision, given)
+        asked = Question(
+            name=name,
+            revision=revision,
+            adapter=adapter,
+            model_options=(given := given | ({"local_files_only": True} if is_unreachable else {})),
+            device=options.device,
+            dtype=options.dtype,
+            attention=options.attention,
+            is_remote=bool(options.ray_address and options.device == "cuda"),
+        )
+        versions = [own.version if own else commit, *([tuned and tuned.version] if adapter else [])]
+        facts, tokenizer = remembered(asked, versions, cache, apart=options.only_plans)
+        named = set(facts.end_tokens)
+        if tokenizer.eos_token_id is not None and (adapter or not named):  # An adapter may have learnt another.
             named.add(tokenizer.eos_token_id)
         missing = missing_end_tokens(named, tokenizer, job.chat_template_options)
-        added = frozenset(token for token in missing if tuning or token < getattr(text, "vocab_size", token + 1))
-        flops_per_token = 24 * getattr(text, "num_hidden_layers", 32) * getattr(text, "hidden_size", 4096) ** 2
-        flops = _GPU_FLOPS if place.type == "cuda" else _CORE_FLOPS * max(1, (os.cpu_count() or 1) // options.workers)
+        added = frozenset(token for token in missing if adapter or token < (facts.vocabulary or token + 1))
+        flops = _GPU_FLOPS if "cuda" in facts.device else _CORE_FLOPS * max(1, (os.cpu_count() or 1) // options.workers)
         chat = ModelChat(tokenizer, job.chat_template_options, options.raw, today, date)
-        public = {key: value for key, value in job.model_options.items() if key not in loading.download}
+        public = {key: value for key, value in job.model_options.items() if key not in _DOWNLOAD_OPTIONS}
         model = Model(
             name=name,
-            version=own.version if own else str(commit),
+            version=own.version if own else str(facts.commit),
             chat=chat,
-            window=context_window(config),
-            tokens_per_second=flops / flops_per_token,
+            window=facts.window,
+            tokens_per_second=flops / facts.flops_per_token,
             workers=options.workers,
-            uses_branch_points=is_recurrent(config),
+            uses_branch_points=facts.is_recurrent,
             holds_kv=options.cache != "off",
-            footprint=find_footprint(config, loading, place, precision, tuning),
-            device=str(place),
-            dtype=str(precision).removeprefix("torch."),
-            adapter=tuning.name if tuning else None,
-            adapter_version=tuned.version if tuned else tuning.commit if tuning else None,
+            footprint=facts.footprint,
+            device=facts.device,
+            dtype=facts.dtype,
+            adapter=facts.adapter_name,
+            adapter_version=tuned.version if tuned else facts.adapter_commit,
             options=json.loads(json.dumps(public, sort_keys=True, default=str)),
             added_end_tokens=added,
             folders=tuple(filter(None, (own, tuned))),
         )
         settings = WorkerSettings(
             model=name,
-            commit=commit,
-            adapter=tuning.pinned if tuning else None,
+            commit=facts.commit,
+            adapter=facts.adapter_pinned,
             folders=model.folders,
             model_options=given,
-            device=str(model.device),
-            dtype=str(model.dtype),
+            device=facts.device,
+            dtype=facts.dtype,
             attention=options.attention,
             kv_memory=options.kv_memory,
             share=options.cache != "off",
@@ -136,16 +112,3 @@ def _name_or_folder(name: str, folder: Path, key: str) -> str:
     if name.startswith((".", "/", "~")) or name.partition("@")[0].count("/") > 1:
         raise JobError(f"{key}: there is no folder {path}")
     return name
-
-
-def _named_end_tokens(name: str, commit: str | None, config: "PreTrainedConfig", hub: dict[str, Any]) -> set[int]:
-    """Those of the generation config, or else of the config."""
-    from transformers.utils.hub import cached_file
-
-    named = getattr(config, "eos_token_id", None)
-    with suppress(OSError, ValueError):  # transformers, too, does without the file.
-        if file := cached_file(name, "generation_config.json", revision=commit, **hub):
-            named = json.loads(Path(file).read_bytes()).get("eos_token_id")
-    if named is None:
-        named = getattr(config.get_text_config(), "eos_token_id", None)
-    return set([named] if isinstance(named, int) else named or ())

@@ -38,11 +38,12 @@ class Decoders:
         self._tokenizer = tokenizer
         self._end_tokens = end_tokens
         self._decoder = lru_cache(maxsize=256)(self._build)
+        self.decoder = lru_cache(maxsize=256)(self._with_limits)
         # Requests that differ only in their budgets share a grammar or a trie.
         self._without_thought = lru_cache(maxsize=256)(lambda s: load_decoding(s).changed(thought=None).stored)
         self._schema = lru_cache(maxsize=256)(lambda stored: Schema(load_decoding(stored).json_schema))
 
-    def decoder(self, stored: str, max_tokens: int, seed: int) -> Decoder:
+    def _with_limits(self, stored: str, max_tokens: int, seed: int) -> Decoder:
         """`max_tokens` is for the thought and the answer together."""
         decoding = load_decoding(stored)
         if not (thought := decoding.thought):

@@ -49,6 +49,16 @@ def test_equals_the_encoding_of_each_whole_text(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_texts_with_one_long_start(kind):
+    source, tokenizer = load(kind)
+    for seed in range(10):
+        start, *rests = family(random.Random(seed), CONTROLS)
+        texts = [SENTENCES[0] * 2 + start + rest[: 40 * seed] for rest in rests]
+        expected = source(texts, add_special_tokens=False).input_ids
+        assert [tokens.tolist() for tokens in encode_shared(tokenizer, texts)] == expected, seed
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_escaped_control_tokens_get_the_tokens_of_plain_text(kind):
     source, tokenizer = load(kind)
     for seed in range(10):

@@ -102,7 +102,7 @@ def test_a_bad_night_or_a_trial_leaves_the_table(night, target, tmp_path):
     bad = {
         "min_rows: the input has 0": night({}, 1, publish=publish),
         "needs 20": night(rows | {99: "a"}, 1, publish=publish, checks={"min_rows": 20}),
-        "12 of the 12 rows": night(rows, 1, publish=publish, tasks=other, checks={"max_changed": "10%"}),
+        "12 of the 12 unedited rows": night(rows, 1, publish=publish, tasks=other, checks={"max_changed": "10%"}),
         "8.3% right": night(
             rows | {0: "x"},
             1,

@@ -1,0 +1,33 @@
+"""Puts the CPU kernels into a wheel, for machines that have no compiler. All else is in pyproject.toml."""
+
+import platform
+import runpy
+import shutil
+import subprocess
+from pathlib import Path
+
+from setuptools import Distribution, setup
+from setuptools.command.build_py import build_py
+
+NATIVE = Path("engine/native")
+RECIPE = runpy.run_path(str(NATIVE / "recipe.py"))
+CAN_BUILD = platform.system() == "Linux" and shutil.which("cc") is not None
+
+
+class WithKernels(build_py):
+    def run(self) -> None:
+        super().run()
+        targets = RECIPE["TARGETS"].get(platform.machine(), {}) if CAN_BUILD and not self.editable_mode else {}
+        for capability, architecture in targets.items():
+            built = Path(self.build_lib, "prefixflow", NATIVE, RECIPE["shipped_name"](capability))
+            command = ["cc", *RECIPE["FLAGS"], f"-march={architecture}", *RECIPE["linking"](built)]
+            if subprocess.run(command, check=False).returncode:
+                self.warn(f"the wheel has no kernels for {capability}")
+
+
+class Platform(Distribution):
+    def has_ext_modules(self) -> bool:
+        return CAN_BUILD
+
+
+setup(cmdclass={"build_py": WithKernels}, distclass=Platform)
