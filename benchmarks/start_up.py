@@ -14,7 +14,10 @@ from tempfile import TemporaryDirectory
 from benchmarks.commits import environment_of
 
 _ROWS = 100
-_BARE = "import sys, torch, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)"
+_BARE = """
+import sys, torch, transformers
+transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+"""
 
 
 def write_job(folder: Path, model: str) -> Path:
@@ -63,9 +66,7 @@ def main() -> None:
     bare, one, _, before, now = medians = list(map(statistics.median, zip(*rounds, strict=True)))
     for name, median in zip(ways, medians, strict=True):
         print(f"{name}: {median:.2f} s")
-    print(
-        f"One row takes {one - bare:.2f} s more than the script. Stored rows take {now / before:.0%} of their earlier time."
-    )
+    print(f"One row takes {one - bare:.2f} s more than the script. Stored rows take {now / before:.0%} of the time.")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ over here, as they are if the run stops between an answer and its follow-ups.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
@@ -65,3 +65,14 @@ class FollowUps:
 
     def _row(self, index: int) -> Row:
         return next(read_rows(self._table.slice(index, 1).to_batches(), self._builder.input.prompt_columns, index))
+
+
+def with_their_dependents(requests: list[Request], drafts: Mapping[int, Draft]) -> list[Answer]:
+    """A source that puts off a row's requests if what its waiting tasks need is already known.
+
+    No follow-up is made from a stored answer, so those tasks would compute the row's document again in the next round.
+    """
+    held = {request.row for request in requests if request.hold}
+    running = {request.order for request in requests}
+    rows = {draft.origin.row for order, draft in drafts.items() if draft.hold and order not in running} - held
+    return [Answer(**request.origin(), is_waiting=True) for request in requests if request.row in rows]

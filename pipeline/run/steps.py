@@ -19,7 +19,7 @@ from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.looking.stored_run import StoredRun
 from prefixflow.pipeline.planning.builder import RequestBuilder
-from prefixflow.pipeline.planning.follow_ups import FollowUps
+from prefixflow.pipeline.planning.follow_ups import FollowUps, with_their_dependents
 from prefixflow.pipeline.planning.planner import Source
 from prefixflow.pipeline.publishing.checks import failed_checks
 from prefixflow.pipeline.publishing.publisher import Publisher
@@ -214,6 +214,7 @@ class Run:
             return round_
         self._output.retire_rounds(index)
         job, options, sources = self._checked.job, self._checked.options, lane.sources(index)
+        sources += [with_their_dependents] if self._checked.tasks.needed else []
         # The KV pool takes the memory that is free, so models that help to plan must have had their share first.
         sources += [] if job.plans_with_models else [partial(self._start_ahead, lane)]
         round_ = write_round(

@@ -201,3 +201,14 @@ def test_when_cannot_compare_several_values_with_one(make_job, keys, advice):
     tasks = {"first": {"prompt": "What?"} | keys, "then": {"prompt": "Why?", "when": 'first == "a"'}}
     with pytest.raises(JobError, match=f"never equals 'a'.*{advice}"):
         plan_job(make_job([{"text": "Short."}], document="text", tasks=tasks))
+
+
+def test_a_document_is_computed_once_when_a_parents_answer_is_stored(make_job, run, tokenizer):
+    rows = [{"text": f"{number} " + "The river runs past the old mill. " * 12} for number in range(3)]
+    tasks = {"kind": {"prompt": "What?", "labels": ["a", "b"]}}
+    keys = {"document": "text", "layout": "document_first"}
+    run(make_job(rows, tasks=tasks, **keys), cache="all")
+    job = make_job(rows, tasks=tasks | {"who": "Who?", "why": "Why {{ kind }}?"}, **keys)
+    result, documents = run(job, cache="all"), sum(len(tokenizer.encode(row["text"])) for row in rows)
+    assert documents < result.summary["computed_tokens"] < 1.5 * documents
+    assert result.results.select("who", "why").equals(run(job).results.select("who", "why"))
