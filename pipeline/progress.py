@@ -1,7 +1,7 @@
 """Progress bars, on standard error."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
@@ -9,6 +9,7 @@ from tqdm import tqdm
 from prefixflow.pipeline.records import Answer
 
 Item = TypeVar("Item")
+Part = TypeVar("Part", bound=Sized)
 
 
 def _screen() -> TextIO | None:
@@ -31,6 +32,14 @@ def glimpse(line: str) -> None:
 def counting(items: Iterable[Item], label: str, unit: str, total: int | None = None) -> Iterable[Item]:
     """`items`, with a bar that appears only if they take a while."""
     return tqdm(items, desc=label, unit=f" {unit}", total=total, delay=2, leave=False, **_style())
+
+
+def counting_parts(parts: Iterable[Part], label: str, unit: str, total: int) -> Iterator[Part]:
+    """The same for items that come several at a time."""
+    with tqdm(desc=label, unit=f" {unit}", total=total, delay=2, leave=False, **_style()) as bar:
+        for part in parts:
+            yield part
+            bar.update(len(part))
 
 
 class AnswerBar:

@@ -1,7 +1,8 @@
 """Requests, their answers and what those took, as they pass between the layers and as a run stores them."""
 
+import struct
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import repeat
 from operator import attrgetter
@@ -13,13 +14,15 @@ from more_itertools import consume
 
 from prefixflow.engine.tree import Fence, Tokens
 
+Packed = bytes
+"""Token ids as big-endian 32-bit integers, so that bytes sort in the order of the prefix tree."""
 Scores = list[tuple[str, float]]
 """Each label with its share of the probability, best first."""
 Logprobs = list[list[tuple[bytes, float]]]
 """For each token of an answer: its bytes and log-probability, and then those of the likeliest tokens."""
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Origin:
     """What a request is for."""
 
@@ -44,8 +47,9 @@ class Origin:
         """It asks for the task's answer, for the first or the second time, and not for a note."""
         return self.stage in ("answer", "retry")
 
-    def origin(self) -> dict[str, Any]:
-        return dict(zip(_ORIGIN_NAMES, _origin_of(self), strict=False))
+    def origin(self) -> tuple[Any, ...]:
+        """The first arguments of a request or an answer that is for the same."""
+        return _origin_of(self)
 
     def blame(self, place: str, cause: Exception | str) -> str:
         """An error's sentence. `place` names the row."""
@@ -63,8 +67,7 @@ class Request(Origin):
     typical_tokens: int = 0
     """If the user gave no limit: about how many it will write, at most."""
     seed: int
-    prompt: bytes
-    """Token ids as big-endian 32-bit integers, so that bytes sort in the order of the prefix tree."""
+    prompt: Packed
     conversation: str | None = None
     """For a back end that reads no tokens: the prompt's messages and its tools, as a JSON pair."""
     fixed_tokens: int = 0
@@ -108,7 +111,7 @@ class Request(Origin):
         return len(self.prompt) + len(self.conversation or "")
 
     def tokens(self) -> Tokens:
-        return np.frombuffer(self.prompt, ">i4").astype(np.int32)
+        return unpacked(self.prompt)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -236,8 +239,7 @@ TOKEN_BYTES = 4
 KEY_BYTES = 16
 WITHHELD = "(sensitive)"
 """What stands for a sensitive row's text outside of the results."""
-_ORIGIN_NAMES = [member.name for member in fields(Origin)]
-_origin_of = attrgetter(*_ORIGIN_NAMES)
+_origin_of: Callable[[Origin], tuple[Any, ...]] = attrgetter(*(member.name for member in fields(Origin)))
 _ARROW_TYPES: dict[Any, pa.DataType] = {
     bool: pa.bool_(),
     int: pa.int64(),
@@ -257,6 +259,14 @@ _ARROW_TYPES: dict[Any, pa.DataType] = {
 Record = TypeVar("Record", bound=Origin)
 
 
+def packed(tokens: Sequence[int]) -> Packed:
+    return struct.pack(f">{len(tokens)}i", *tokens)
+
+
+def unpacked(tokens: Packed) -> Tokens:
+    return np.frombuffer(tokens, ">i4").astype(np.int32)
+
+
 def schema_of(kind: type[Origin]) -> pa.Schema:
     return pa.schema([(member.name, _ARROW_TYPES[member.type]) for member in fields(kind)])
 
@@ -269,15 +279,14 @@ def to_table(records: Sequence[Origin], schema: pa.Schema) -> pa.Table:
 
 def to_array(values: list[Any], kind: pa.DataType) -> "pa.Array[Any]":
     """Most columns have one value for all rows."""
-    if (
-        len(values) > 1
-        and values[0] is values[-1]
-        and not pa.types.is_nested(kind)
-        and values.count(values[0]) == len(values)
-    ):
+    if len(values) > 1 and not pa.types.is_nested(kind) and are_all_equal(values):
         same: pa.Array[Any] = pa.repeat(pa.scalar(values[0], kind), len(values))
         return same
     return pa.array(values, kind)
+
+
+def are_all_equal(values: list[Any]) -> bool:
+    return values[0] == values[-1] and values.count(values[0]) == len(values)
 
 
 def from_batches(kind: type[Record], batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:

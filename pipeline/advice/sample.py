@@ -8,14 +8,13 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, AnyStr
 
-from prefixflow.engine.tree import Tokens, tree_order
 from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.planning.builder import RequestBuilder
 from prefixflow.pipeline.planning.row_state import Waiting
 from prefixflow.pipeline.prompts.encoding import shared_length
 from prefixflow.pipeline.prompts.messages import Message
-from prefixflow.pipeline.records import TOKEN_BYTES
+from prefixflow.pipeline.records import TOKEN_BYTES, Packed
 from prefixflow.pipeline.tables.rows import HELD_BYTES, Row
 from prefixflow.pipeline.tasks.prompt import Prompt
 
@@ -75,7 +74,7 @@ class Sample:
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(map(len, self._runnable(self._encoded)))
+        return sum(map(len, self._runnable(self._encoded))) // TOKEN_BYTES
 
     def column_at(self, members: Sequence[int], turn: int, fork: int) -> str | None:
         """The column that makes these requests differ at character `fork` of a message."""
@@ -114,16 +113,16 @@ class Sample:
         return warning(finding, waste) | {"sampled_rows": self.rows}
 
     @cached_property
-    def _encoded(self) -> list[Tokens]:
+    def _encoded(self) -> list[Packed]:
         return self.builder.encoder.tokens(self.texts)
 
-    def _runnable(self, prompts: list[Tokens]) -> list[Tokens]:
+    def _runnable(self, prompts: list[Packed]) -> list[Packed]:
         """Without the requests that are too long as they stand: they never run, so they waste nothing."""
-        size = self.builder.drafter.window.size
+        size = self.builder.drafter.window.size * TOKEN_BYTES
         return [new for old, new in zip(self._encoded, prompts, strict=True) if len(old) < size]
 
-    def _tree_tokens(self, prompts: list[Tokens]) -> int:
-        return tree_size([tree_order(prompt) for prompt in self._runnable(prompts)]) // TOKEN_BYTES
+    def _tree_tokens(self, prompts: list[Packed]) -> int:
+        return tree_size(self._runnable(prompts)) // TOKEN_BYTES
 
 
 def warning(finding: Finding, waste: str = "") -> dict[str, Any]:

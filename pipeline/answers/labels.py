@@ -8,11 +8,11 @@ from typing import Any
 
 from more_itertools import ilen, longest_common_prefix
 
-from prefixflow.engine.tree import Tokens
 from prefixflow.pipeline import limits
 from prefixflow.pipeline.answers.decoding import Decoding, load_decoding
 from prefixflow.pipeline.prompts.encoding import last_word_end
 from prefixflow.pipeline.prompts.tokenizer import Tokenizer
+from prefixflow.pipeline.records import TOKEN_BYTES, Packed, packed
 
 Labels = dict[str, str | None]
 """Each label, with its description if it has one."""
@@ -68,19 +68,21 @@ class LabelFitter:
         self._tokenizer, self._ending = tokenizer, ending
         self._behind_tail = lru_cache(maxsize=1024)(self._behind)
 
-    def fit(self, text: str, prompt: Tokens, decoding: Decoding) -> tuple[Tokens, Decoding]:
+    def fit(self, text: str, prompt: Packed, decoding: Decoding) -> tuple[Packed, Decoding]:
         """The prompt less what it gives up, and the decoding with its labels' tokens. Raises `RowError`."""
         # Only what follows the last word can merge. Behind a stand-in word, most rows have the same such tail.
         if end := last_word_end(text, len(text)):
             tail, given_up, fitted = self._behind_tail(f"a{text[end:]}", decoding.stored)
-            if given_up < len(tail) <= len(prompt) and prompt[len(prompt) - len(tail) + 1 :].tolist() == tail[1:]:
+            if given_up < len(tail) <= len(prompt) and prompt.endswith(tail[TOKEN_BYTES:]):
                 return prompt[: len(prompt) - given_up], fitted
         _, given_up, fitted = self._behind(text, decoding.stored)
         return prompt[: len(prompt) - given_up], fitted
 
-    def _behind(self, text: str, stored: str) -> tuple[list[int], int, Decoding]:
+    def _behind(self, text: str, stored: str) -> tuple[Packed, int, Decoding]:
+        """The text's tokens, the bytes of them that it gives up, and the decoding."""
         decoding = load_decoding(stored)
         labels = self._tokenizer.escape(list(decoding.labels or ()))
         alone, *joined = self._tokenizer.encode_many([text, *(text + label + self._ending for label in labels)])
         kept = min(ilen(longest_common_prefix([alone, tokens[:-1]])) for tokens in joined)
-        return alone, len(alone) - kept, decoding.with_label_tokens([tuple(tokens[kept:]) for tokens in joined])
+        fitted = decoding.with_label_tokens([tuple(tokens[kept:]) for tokens in joined])
+        return packed(alone), (len(alone) - kept) * TOKEN_BYTES, fitted

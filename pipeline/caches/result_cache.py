@@ -14,7 +14,7 @@ from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.planning.builder import RequestBuilder
 from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.planner import Source
-from prefixflow.pipeline.records import Answer, Request
+from prefixflow.pipeline.records import Answer, Request, unpacked
 
 
 class ResultCache:
@@ -43,8 +43,8 @@ class ResultCache:
     @property
     def prefix_settings(self) -> PrefixSettings | None:
         """Where workers keep prefixes. None if the cache has proved unusable, which has been said once."""
-        openings = {tokens.tobytes(): tokens for tokens in self._builder.encoder.openings.values()}
-        settings = PrefixSettings(self._settings, self._model.name, kv_scope(self._model), list(openings.values()))
+        openings = list(map(unpacked, dict.fromkeys(self._builder.encoder.openings.values())))
+        settings = PrefixSettings(self._settings, self._model.name, kv_scope(self._model), openings)
         return self._database.read(lambda _: settings)
 
     def sources(self, round_index: int) -> list[Source]:

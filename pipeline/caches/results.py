@@ -48,7 +48,7 @@ class StoredAnswer(NamedTuple):
 
     def answer_for(self, request: Request, cache: str, similarity: float | None = None) -> Answer:
         return Answer(
-            **request.origin(),
+            *request.origin(),
             text=self.text,
             finish_reason=self.finish_reason,
             probability=self.probability,

@@ -29,7 +29,7 @@ from prefixflow.pipeline.prices.catalog import load_prices
 from prefixflow.pipeline.prices.expectation import Expected
 from prefixflow.pipeline.prices.forecast import forecast, provider_chats
 from prefixflow.pipeline.prompts.provider import ProviderChat, RoughTokenizer
-from prefixflow.pipeline.records import Answer, Request
+from prefixflow.pipeline.records import Answer, Request, unpacked
 from prefixflow.pipeline.results.summary import settings
 from prefixflow.pipeline.run.checked_job import check_job, models_of
 from prefixflow.pipeline.tasks.prompt import Prompt
@@ -215,7 +215,9 @@ def _shown(builder: RequestBuilder, draft: Draft, record: Request | Answer) -> d
     text, ids = None, []
     if isinstance(prompt, Prompt):
         text = builder.model.chat.tokenizer.unescape(prompt.text)
-        ids = (record.tokens() if isinstance(record, Request) else builder.encoder.tokens([prompt.text])[0]).tolist()
+        ids = unpacked(
+            record.prompt if isinstance(record, Request) else builder.encoder.tokens([prompt.text])[0]
+        ).tolist()
     stage = "waiting" if isinstance(draft.prompt, Waiting) else record.stage
     error = record.error if isinstance(record, Answer) else None
     return {"task": record.task, "item": record.item, "stage": stage, "text": text, "token_ids": ids, "error": error}

@@ -1,6 +1,6 @@
 """Rows to prompts, each with what it is for."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, groupby
 from operator import attrgetter
@@ -16,6 +16,8 @@ from prefixflow.pipeline.tasks.graph import TaskGraph
 from prefixflow.pipeline.tasks.privacy import Privacy
 from prefixflow.pipeline.tasks.prompt import Prompt
 from prefixflow.pipeline.tasks.task import RowTask
+
+Prompters = list[tuple[RowTask, Callable[[Row], Prompt]]]
 
 
 class Draft(NamedTuple):
@@ -46,14 +48,11 @@ class Drafter:
         may_wait = self.tasks.needed or len(set(self.windows.values())) > 1
         estimator = FollowUpEstimator(self.tasks, self.windows, self.window) if may_wait and not history else None
         order = count()
-        is_simple = not (may_wait or history or self.privacy.is_needed or self.tasks.corrections.texts)
-        is_simple &= not any(task.escalates for task in self.tasks)
+        prompters = [] if may_wait or history else self._prompters()
         for row, rounds in _with_history(self.tasks.prepared(rows), history):
-            if is_simple and (prompts := self._only_prompts(row)):
+            if prompters and (prompts := _only_prompts(row, prompters)):
                 for task, prompt in prompts:
-                    yield Draft(
-                        Origin(order=next(order), row=row.index, task=task.name, item=task.item), task, row, prompt
-                    )
+                    yield Draft(Origin(next(order), row.index, task.name, task.item), task, row, prompt)
                 continue
             moves: Iterable[Move] = self.state(row, rounds).moves()
             moves, hold = estimator.of(list(moves)) if estimator else (moves, 0)
@@ -63,17 +62,15 @@ class Drafter:
             for move in moves:
                 yield from self.drafts_of(move, order, hold, followed_by)
 
-    def _only_prompts(self, row: Row) -> list[tuple[RowTask, Prompt]] | None:
-        """None for a row that must go the long way, which also finds its errors."""
-        prompts = []
+    def _prompters(self) -> Prompters:
+        """Empty unless every task has one, and nothing else bears on a row."""
+        if self.privacy.is_needed or self.tasks.corrections.texts or any(task.escalates for task in self.tasks):
+            return []
         try:
-            for task in () if row.fault else self.tasks.of_row(row):
-                if (prompt := task.only_prompt(row, self.window)) is None:
-                    return None
-                prompts.append((task, prompt))
+            prompters = [(task, each) for task in self.tasks if (each := task.prompter(self.window.chat))]
         except RowError:
-            return None
-        return prompts
+            return []
+        return prompters if len(prompters) == len(self.tasks.in_order) else []
 
     def state(self, row: Row, rounds: Sequence[Sequence[Answer]]) -> RowState:
         return RowState(self.tasks, self.windows, self.window, row, rounds)
@@ -97,6 +94,14 @@ class Drafter:
                 origin.chunk_start, origin.chunk_end = prompt.span or (None, None)
             is_held = is_needed and origin.stage == "answer"
             yield Draft(origin, task, row, prompt, hold, followed_by) if is_held else Draft(origin, task, row, prompt)
+
+
+def _only_prompts(row: Row, prompters: Prompters) -> list[tuple[RowTask, Prompt]]:
+    """Empty for a row that must go the long way, which also finds its errors."""
+    try:
+        return [] if row.fault or row.calibrates else [(task, prompter(row)) for task, prompter in prompters]
+    except RowError:
+        return []
 
 
 def _with_history(rows: Iterable[Row], history: Sequence[Iterable[Answer]]) -> Iterator[tuple[Row, list[list[Answer]]]]:

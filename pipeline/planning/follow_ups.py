@@ -75,4 +75,4 @@ def with_their_dependents(requests: list[Request], drafts: Mapping[int, Draft]) 
     held = {request.row for request in requests if request.hold}
     running = {request.order for request in requests}
     rows = {draft.origin.row for order, draft in drafts.items() if draft.hold and order not in running} - held
-    return [Answer(**request.origin(), is_waiting=True) for request in requests if request.row in rows]
+    return [Answer(*request.origin(), is_waiting=True) for request in requests if request.row in rows]

@@ -13,35 +13,51 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prefixflow.engine.tree import shareable_length
-from prefixflow.pipeline.prompts.encoding import shared_length
-from prefixflow.pipeline.records import TOKEN_BYTES, Request, from_columns, python_list, schema_of, to_table
+from prefixflow.engine.tree import Fence, shareable_length
+from prefixflow.pipeline.prompts.encoding import shared_tokens
+from prefixflow.pipeline.records import TOKEN_BYTES, Packed, Request, from_columns, python_list, schema_of, to_table
 
 _SCHEMA = schema_of(Request).remove(schema_of(Request).get_field_index("prompt"))
 _STORED = _SCHEMA.append(pa.field("shared", pa.int64())).append(pa.field("tokens", pa.large_binary()))
-_GROUP_REQUESTS, _GROUP_BYTES = 512, 4 << 20
+_GROUP_REQUESTS, _GROUP_BYTES = 2048, 8 << 20
 _AHEAD = 16
 
 
 def with_shared(requests: Iterable[Request]) -> Iterator[tuple[Request, int]]:
     """Each request, and how many tokens it shares with the one before."""
     last: list[Request] = []
-    for group in _groups(requests):
+    for group in small_groups(requests):
         yield from zip(group, _shared([*last, *group])[len(last) :], strict=True)
         last = group[-1:]
 
 
-def common_start(prompts: Sequence[bytes]) -> bytes:
+def common_start(prompts: Sequence[Packed]) -> Packed:
     """In whole tokens."""
     first = min(prompts)
-    return first[: shared_length(first, max(prompts)) // TOKEN_BYTES * TOKEN_BYTES]
+    return first[: shared_tokens(first, max(prompts)) * TOKEN_BYTES]
+
+
+def shared_lengths(prompts: Sequence[Packed], fences: Sequence[Fence | None] = ()) -> list[int]:
+    """The tokens that each may share with the one before. The first has 0.
+
+    Most neighbors part just behind what all share, and those tokens are compared at once.
+    """
+    start, width = len(common_start(prompts)), _AHEAD * TOKEN_BYTES
+    ahead = b"".join([prompt[start : start + width].ljust(width, b"\xff") for prompt in prompts])
+    tokens = np.frombuffer(ahead, np.int32).reshape(-1, _AHEAD)
+    differs = tokens[1:] != tokens[:-1]
+    shared = [0, *(start // TOKEN_BYTES + differs.argmax(1)).tolist()]
+    for at in range(1, len(prompts)) if fences else (np.flatnonzero(~differs.any(1)) + 1).tolist():
+        first, second = (np.frombuffer(prompt, np.int32) for prompt in prompts[at - 1 : at + 1])
+        before, own = fences[at - 1 : at + 1] or (None, None)
+        shared[at] = shareable_length(first, before, second, own)
+    return shared
 
 
 def write_requests(file: BinaryIO, requests: Iterable[Request]) -> None:
-    """In small row groups, so that many such files can be read side by side."""
     last: list[Request] = []
     with pq.ParquetWriter(file, _STORED, compression="zstd", write_statistics=False) as writer:
-        for group in _groups(requests):
+        for group in small_groups(requests):
             shared, last = _shared([*last, *group])[len(last) :], group[-1:]
             tokens = [request.prompt[length * TOKEN_BYTES :] for request, length in zip(group, shared, strict=True)]
             columns = [
@@ -67,7 +83,7 @@ def read_requests(path: Path) -> Iterator[Request]:
                 yield request
 
 
-def _groups(requests: Iterable[Request]) -> Iterator[list[Request]]:
+def small_groups(requests: Iterable[Request]) -> Iterator[list[Request]]:
     group, size = list[Request](), 0
     for request in requests:
         group.append(request)
@@ -80,15 +96,5 @@ def _groups(requests: Iterable[Request]) -> Iterator[list[Request]]:
 
 
 def _shared(requests: Sequence[Request]) -> list[int]:
-    """The first has 0. Most neighbors part just behind what all share, and those tokens are compared at once."""
-    prompts = [request.prompt for request in requests]
-    start, width = len(common_start(prompts)), _AHEAD * TOKEN_BYTES
-    ahead = b"".join([prompt[start : start + width].ljust(width, b"\xff") for prompt in prompts])
-    tokens = np.frombuffer(ahead, np.int32).reshape(-1, _AHEAD)
-    differs = tokens[1:] != tokens[:-1]
-    shared = [0, *(start // TOKEN_BYTES + differs.argmax(1)).tolist()]
-    has_tenants = any(request.tenant is not None for request in requests)
-    for at in range(1, len(requests)) if has_tenants else (np.flatnonzero(~differs.any(1)) + 1).tolist():
-        first, second = (np.frombuffer(prompt, np.int32) for prompt in prompts[at - 1 : at + 1])
-        shared[at] = shareable_length(first, requests[at - 1].fence, second, requests[at].fence)
-    return shared
+    has_fences = any(request.tenant is not None for request in requests)
+    return shared_lengths([each.prompt for each in requests], [each.fence for each in requests] if has_fences else ())

@@ -4,6 +4,7 @@ The prefix cache then cuts each down to the job's own text.
 """
 
 from array import array
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,25 +17,22 @@ _LEAST_ROWS, _LEAST_SHARE = 4, 0.05
 
 class PrefixPicker:
     def __init__(self, requests: int) -> None:
-        self._least_requests = max(_LEAST_ROWS, _LEAST_SHARE * requests)
-        self._walk = TreeWalk()
+        self._walk = TreeWalk(least_requests=max(_LEAST_ROWS, _LEAST_SHARE * requests))
         self._rows = array("q")
         self._lengths: dict[int, int] = {}
 
-    def note(self, ordered: Ordered) -> Ordered:
-        """Takes each request, in tree order, and gives it back."""
-        self._step(ordered[1])
-        self._rows.append(ordered[0].row)
-        return ordered
+    def add(self, requests: Sequence[Ordered]) -> None:
+        """The next ones in tree order."""
+        self._rows.extend([request.row for request, _ in requests])
+        self._note([shared for _, shared in requests])
 
     def chosen(self) -> list[tuple[int, int]]:
         """Ends the walk. Each is a request's place in tree order, and how many of its tokens to keep."""
-        self._step(0)
+        self._note([0])
         return sorted(self._lengths.items())
 
-    def _step(self, shared: int) -> None:
-        for branch in self._walk.step(shared)[1]:
-            if branch.end < LEAST_TOKENS or branch.requests < self._least_requests:
-                continue
-            if len(np.unique(self._rows[branch.first : branch.first + branch.requests])) >= _LEAST_ROWS:
+    def _note(self, shared: list[int]) -> None:
+        for branch in self._walk.ended(shared):
+            rows = self._rows[branch.first : branch.first + branch.requests]
+            if branch.end >= LEAST_TOKENS and len(np.unique(rows)) >= _LEAST_ROWS:
                 self._lengths[branch.first] = max(branch.end, self._lengths.get(branch.first, 0))

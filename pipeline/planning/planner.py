@@ -4,6 +4,7 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -15,16 +16,17 @@ from numpy.typing import NDArray
 from prefixflow.engine.step import Indices
 from prefixflow.pipeline.planning.branches import TreeTop
 from prefixflow.pipeline.planning.builder import RequestBuilder
+from prefixflow.pipeline.planning.columns import RequestColumns
 from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.duplicates import Duplicates
 from prefixflow.pipeline.planning.failures import Failures
-from prefixflow.pipeline.planning.front_coding import with_shared
+from prefixflow.pipeline.planning.front_coding import shared_lengths
 from prefixflow.pipeline.planning.row_state import Waiting
 from prefixflow.pipeline.planning.schema_notes import SchemaNotes
 from prefixflow.pipeline.planning.shards import Ordered
-from prefixflow.pipeline.planning.sorter import TreeSorter
+from prefixflow.pipeline.planning.sorter import Sorter
 from prefixflow.pipeline.planning.traffic import Traffic, TrafficLog
-from prefixflow.pipeline.progress import counting
+from prefixflow.pipeline.progress import counting, counting_parts
 from prefixflow.pipeline.records import Answer, Request
 from prefixflow.pipeline.tables.rows import Row
 from prefixflow.pipeline.tasks.prompt import Prompt
@@ -39,8 +41,8 @@ class Sinks(NamedTuple):
     settled: Callable[[list[Answer]], None]
     """Those that cannot run, that wait, or that a source has answered."""
     duplicates: Callable[[list[Answer]], None]
-    left: Callable[[Iterator[Ordered], int], None]
-    """Those for the model, in tree order, and their number."""
+    left: Callable[[Iterator[Ordered], int], None] = lambda *_: None
+    """Those for the model, in tree order, and their number. It takes all of them, or none."""
     drafts: Callable[[Sequence[Draft]], None] = lambda _: None
     """It sees each batch, beside those."""
 
@@ -88,7 +90,7 @@ def plan_round(
     sources: Sequence[Source] = (),
     history: Sequence[Iterable[Answer]] = (),
 ) -> RoundPlan:
-    planner, top = _Planner(TreeSorter(scratch), sinks, sources), TreeTop()
+    planner = _Planner(Sorter(scratch), sinks, sources)
     drafts = builder.drafter.drafts(planner.counted(builder.input.with_known()), history)
     for batch in builder.encoder.batches(map(planner.note, drafts)):
         planner.add(batch)
@@ -96,22 +98,24 @@ def plan_round(
     leaders = planner.duplicates.leaders(len(is_settled))
     is_skipped = is_settled | (leaders != np.arange(len(leaders)))
     left = planner.unsettled - int(is_skipped.sum()) + planner.counts.stored.total()
-    sinks.left(planner.ordered(leaders, top, left), left)
-    return RoundPlan(planner.counts, planner.log.traffic(), top.nodes(builder.model.chat.tokenizer.decode), is_skipped)
+    parts = planner.in_tree_order(leaders, is_skipped)
+    sinks.left(chain.from_iterable(zip(part.requests(), shared, strict=True) for part, shared in parts), left)
+    consume(parts)
+    tree = planner.top.nodes(builder.model.chat.tokenizer.decode)
+    return RoundPlan(planner.counts, planner.log.traffic(), tree, is_skipped)
 
 
 def first_round(builder: RequestBuilder, sources: Sequence[Source] = ()) -> tuple[RoundPlan, Failures]:
     """Plan the first round for its totals alone."""
     failures = Failures()
-    sinks = Sinks(failures.add, failures.add, lambda left, _: consume(left))
     with TemporaryDirectory(prefix="prefixflow-") as scratch:
-        return plan_round(builder, Path(scratch), sinks, sources), failures
+        return plan_round(builder, Path(scratch), Sinks(failures.add, failures.add), sources), failures
 
 
 class _Planner:
-    def __init__(self, sorter: TreeSorter, sinks: Sinks, sources: Sequence[Source]) -> None:
+    def __init__(self, sorter: Sorter, sinks: Sinks, sources: Sequence[Source]) -> None:
         self._sorter, self._sinks, self._sources = sorter, sinks, sources
-        self.counts, self.log, self.duplicates = Counts(), TrafficLog(), Duplicates()
+        self.counts, self.log, self.top, self.duplicates = Counts(), TrafficLog(), TreeTop(), Duplicates()
         self.unsettled = 0
         self.is_settled = bytearray()
         """By a request's order."""
@@ -157,35 +161,58 @@ class _Planner:
         self.duplicates.add(unsettled)
         self._sinks.drafts(list(drafts.values()))
         self.unsettled += len(unsettled)
-        counts.requests.update(request.task for request in runnable)
-        counts.note_tokens += sum(request.max_tokens for request in runnable if not request.is_final)
+        if runnable:
+            self._sorter.add(columns := RequestColumns.of(runnable))
+            self._count(columns, runnable)
         counts.is_last &= not (waiting or counts.note_tokens)
-        self._sorter.add(runnable)
 
-    def ordered(self, leaders: Indices, top: TreeTop, left: int) -> Iterator[Ordered]:
-        counts, since_last, common, is_first = self.counts, 0, sys.maxsize, True
-        for request, shared in with_shared(
-            counting(self._sorter.sorted(), "Sorting", "requests", counts.requests.total())
-        ):
-            self.log.add(request, shared)
-            if not request.forks:
-                counts.prompt_tokens[request.task] += request.length
-                top.add(request, shared)
-            since_last = min(since_last, shared)
-            if (leader := leaders.item(request.order)) != request.order:
-                duplicate = Answer(**request.origin(), cache="duplicate", repeats=leader)
-                duplicate.prompt_tokens = duplicate.skipped_tokens = request.length
-                self._sinks.duplicates([duplicate])
-            elif not self.is_settled[request.order]:
-                yield request, since_last
-                common = common if is_first else min(common, since_last)
-                since_last, is_first = sys.maxsize, False
-        counts.common_tokens = common if left > 1 else 0
+    def in_tree_order(
+        self, leaders: Indices, is_skipped: NDArray[np.bool_]
+    ) -> Iterator[tuple[RequestColumns, list[int]]]:
+        """The requests for the model, and what each shares with the one of them before it."""
+        since_last, common, is_first = sys.maxsize, sys.maxsize, True
+        for part, shared in _with_shared(self._sorter.sorted(), self.counts.requests.total()):
+            self.log.add(part, shared)
+            if len(own := np.flatnonzero(~part.forks)):
+                self.top.add(part if len(own) == len(part) else part.take(own.tolist()), shared[own])
+            orders = part.numbers("order")
+            if repeats := np.flatnonzero(leaders[orders] != orders).tolist():
+                self._sinks.duplicates([_duplicate(each, leaders) for each in part.take(repeats).requests()])
+            left = np.flatnonzero(~is_skipped[orders])
+            # Two requests share the least that any neighbors between them do.
+            between = np.concatenate([[since_last], shared, [sys.maxsize]])
+            *least, since_last = np.minimum.reduceat(between, np.append(0, left + 2)).tolist()
+            if least:
+                common, is_first = min([common, *least[is_first:]]), False
+                yield part if len(left) == len(part) else part.take(left.tolist()), least
+        self.counts.common_tokens = 0 if common == sys.maxsize else common
+
+    def _count(self, columns: RequestColumns, requests: list[Request]) -> None:
+        counts, tasks, tokens = self.counts, columns["task"], columns.prompt_tokens * ~columns.forks
+        counts.requests.update(tasks)
+        for task, length in zip(tasks, tokens.tolist(), strict=True):
+            counts.prompt_tokens[task] += length
+        if columns.same.get("stage") != "answer":
+            counts.note_tokens += sum(request.max_tokens for request in requests if not request.is_final)
 
     def _count_overflow(self, task: str, action: str, row: int) -> None:
         if self._last_overflow.get((task, action)) != row:
             self._last_overflow[task, action] = row
             self.counts.overflows[task, action] += 1
+
+
+def _with_shared(parts: Iterable[RequestColumns], total: int) -> Iterator[tuple[RequestColumns, Indices]]:
+    last: list[Request] = []
+    for part in counting_parts(parts, "Sorting", "requests", total):
+        shared, pair = part.shared(), [*last, part.request(0)]
+        shared[0] = shared_lengths([each.prompt for each in pair], [each.fence for each in pair])[-1]
+        last = [part.request(-1)]
+        yield part, shared
+
+
+def _duplicate(request: Request, leaders: Indices) -> Answer:
+    tokens, leader = request.length, leaders.item(request.order)
+    return Answer(*request.origin(), cache="duplicate", repeats=leader, prompt_tokens=tokens, skipped_tokens=tokens)
 
 
 def _inherited_tokens(runnable: list[Request], unsettled: list[Request], drafts: Iterable[Draft]) -> int:

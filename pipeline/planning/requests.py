@@ -6,10 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 
-import numpy as np
 from more_itertools import peekable
 
-from prefixflow.engine.tree import Tokens, common_length, tree_order
 from prefixflow.pipeline.answers.decoding import Decoding, Limits
 from prefixflow.pipeline.answers.labels import LabelFitter
 from prefixflow.pipeline.errors import RowError
@@ -17,8 +15,8 @@ from prefixflow.pipeline.job.sampling import hashed_seed
 from prefixflow.pipeline.models.model import Model
 from prefixflow.pipeline.planning.drafts import Draft
 from prefixflow.pipeline.planning.row_state import Waiting
-from prefixflow.pipeline.prompts.encoding import encode_shared
-from prefixflow.pipeline.records import Answer, Request
+from prefixflow.pipeline.prompts.encoding import encode_shared, shared_tokens
+from prefixflow.pipeline.records import TOKEN_BYTES, Answer, Packed, Request, packed
 from prefixflow.pipeline.tables.rows import HELD_BYTES, Row
 from prefixflow.pipeline.tasks.fitting.window import Window
 from prefixflow.pipeline.tasks.prompt import Prompt
@@ -79,18 +77,18 @@ class Encoder:
         """Only those that can run."""
         return (record for batch in self.batches(drafts) for record in batch if isinstance(record, Request))
 
-    def tokens(self, texts: list[str]) -> list[Tokens]:
+    def tokens(self, texts: list[str]) -> list[Packed]:
         prompts = encode_shared(self._chat.tokenizer, texts)
         return prompts if self._chat.has_template else list(map(self._started, prompts))
 
     @cached_property
-    def openings(self) -> dict[RowTask, Tokens]:
+    def openings(self) -> dict[RowTask, Packed]:
         """The job's own text with which each task's prompts begin."""
         return dict(zip(self._tasks, self.tokens([task.opening(self._chat) for task in self._tasks]), strict=True))
 
-    def _started(self, tokens: Tokens) -> Tokens:
-        start = self._chat.tokenizer.start_tokens
-        return tokens if tokens[: len(start)].tolist() == start else np.concatenate([np.array(start, np.int32), tokens])
+    def _started(self, tokens: Packed) -> Packed:
+        start = packed(self._chat.tokenizer.start_tokens)
+        return tokens if tokens.startswith(start) else start + tokens
 
     def _counted(self, draft: Draft, prompt: Prompt) -> Draft:
         window = self._window.size
@@ -103,48 +101,48 @@ class Encoder:
             return draft._replace(prompt=error)
         return draft
 
-    def _records(self, drafts: list[Draft], encoded: Iterator[Tokens], seeds: "_Seeds") -> Iterator[Request | Answer]:
+    def _records(self, drafts: list[Draft], encoded: Iterator[Packed], seeds: "_Seeds") -> Iterator[Request | Answer]:
         for draft in drafts:
             origin, row, prompt = draft.origin, draft.row, draft.prompt
             try:
                 if isinstance(prompt, RowError):
                     raise prompt
                 if isinstance(prompt, Waiting):
-                    yield Answer(**origin.origin(), is_waiting=True)
+                    yield Answer(*origin.origin(), is_waiting=True)
                 else:
                     yield self._request(draft, prompt, next(encoded), seeds)
             except RowError as error:
-                refused = Answer(**origin.origin(), error_code=error.code, error=origin.blame(row.place, error))
+                refused = Answer(*origin.origin(), error_code=error.code, error=origin.blame(row.place, error))
                 yield replace(refused, truncated_tokens=0)
 
-    def _request(self, draft: Draft, prompt: Prompt, tokens: Tokens, seeds: "_Seeds") -> Request:
+    def _request(self, draft: Draft, prompt: Prompt, tokens: Packed, seeds: "_Seeds") -> Request:
         tokens, decoding, limits = self._started(tokens) if prompt.is_raw else tokens, prompt.decoding, None
         if refusal := self._model.refusal(decoding, prompt.messages):
             raise RowError("unsupported_parameter", f"the model {self._model.name} {refusal}")
         if self._model.reads_messages:  # Its server makes the tokens of labels and thoughts.
             if decoding.labels:
-                most = _limits(decoding, len(tokens), self._window.size).max_tokens
+                most = _limits(decoding, len(tokens) // TOKEN_BYTES, self._window.size).max_tokens
                 limits = Limits(most, self._window.label_tokens(decoding.labels) + 1)
         elif decoding.thinking:
-            decoding, limits = self._window.thoughts.fit(decoding, len(tokens))
+            decoding, limits = self._window.thoughts.fit(decoding, len(tokens) // TOKEN_BYTES)
         elif decoding.labels:
             tokens, decoding = self._labels.fit(prompt.text, tokens, decoding)
         elif (prompt.is_raw or self._chat.raw) and decoding.json_schema is None:
             decoding = decoding.continuing
-        max_tokens, typical_tokens = limits or _limits(decoding, len(tokens), self._window.size)
+        max_tokens, typical_tokens = limits or _limits(decoding, len(tokens) // TOKEN_BYTES, self._window.size)
         later = self.tokens(list(draft.followed_by)) if draft.followed_by and self._model.uses_branch_points else ()
         conversation = to_json([prompt.messages, prompt.tools]) if self._model.reads_messages else None
         return Request(
-            **draft.origin.origin(),
+            *draft.origin.origin(),
             decoding=decoding.stored,
             max_tokens=max_tokens,
             typical_tokens=typical_tokens,
             seed=seeds.of(draft.task, draft.row, prompt),
-            prompt=tree_order(tokens),
+            prompt=tokens,
             conversation=conversation,
-            fixed_tokens=common_length(tokens, self.openings[draft.task]) if self._fences else 0,
+            fixed_tokens=shared_tokens(tokens, self.openings[draft.task]) if self._fences else 0,
             hold=draft.hold,
-            branch_points=[common_length(tokens, each) for each in later] or None,
+            branch_points=[shared_tokens(tokens, each) for each in later] or None,
         )
 
 

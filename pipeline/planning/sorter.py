@@ -1,70 +1,126 @@
-"""Sorts any number of requests into tree order, through the disk."""
+"""Sorts any number of requests, through the disk."""
 
-import heapq
+import sys
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import count
-from operator import attrgetter
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from prefixflow.engine.tree import fenced
-from prefixflow.pipeline.planning.front_coding import common_start, read_requests, write_requests
-from prefixflow.pipeline.progress import counting
-from prefixflow.pipeline.records import Request
+import pyarrow as pa
+import pyarrow.parquet as pq
+from more_itertools import chunked
 
-_FAN_IN = 128
-_BUFFER_BYTES = 128 << 20
-_REQUEST_BYTES = 400
+from prefixflow.pipeline.planning.columns import RequestColumns
+from prefixflow.pipeline.planning.front_coding import common_start
+from prefixflow.pipeline.records import Packed, Request, python_list, schema_of
+
+_FAN_IN = 32
+_BUFFER_BYTES = 96 << 20
+_REQUEST_BYTES = 300
 """What a request takes in memory beside its prompt."""
+_SCHEMA = schema_of(Request)
+
+Places = Callable[[RequestColumns], list[Any]]
 
 
-def _in_the_tree(request: Request) -> bytes:
-    return request.prompt if request.tenant is None else fenced(request.prompt, request.fence)
+class _Run(NamedTuple):
+    """A sorted file, with a row group for each part."""
+
+    path: Path
+    start: Packed
+    same: dict[str, Any]
 
 
-class TreeSorter:
-    def __init__(self, scratch: Path, place: Callable[[Request], bytes] = _in_the_tree) -> None:
-        """Requests with one `place` keep their input order."""
-        self._place, self._paths = place, (scratch / f"sorted-{number}.parquet" for number in count())
-        self._files: list[Path] = []
-        self._buffer: list[Request] = []
-        self._size = 0
+@dataclass
+class _Head:
+    """What is next in a run."""
 
-    def add(self, requests: Iterable[Request]) -> None:
-        for request in requests:
-            self._buffer.append(request)
-            self._size += request.size + _REQUEST_BYTES
-            if self._size >= _BUFFER_BYTES:
-                self._write(self._release())
+    later: Iterator[RequestColumns]
+    part: RequestColumns
+    places: list[Any]
+    taken: int = 0
 
-    def sorted(self) -> Iterator[Request]:
-        if not self._files:
-            return iter(self._release())
-        self._write(self._release())
-        while (excess := len(self._files) - _FAN_IN) > 0:
-            self._write(counting(self._merge(min(excess + 1, _FAN_IN)), "Merging", "requests"))
-        return self._merge(len(self._files))
 
-    def _release(self) -> list[Request]:
-        requests, self._buffer, self._size = self._buffer, [], 0
-        # Two passes, because a pair of keys would compare the long prompts twice.
-        requests.sort(key=attrgetter("order"))
-        places = list(map(self._place, requests))
-        start = len(common_start(places)) if places else 0
-        if 2 * start * len(places) > sum(
-            map(len, places)
-        ):  # Copying the rest is then cheaper than comparing the start.
-            places = [place[start:] for place in places]
-        return [requests[at] for at in sorted(range(len(places)), key=places.__getitem__)]
+class Sorter:
+    def __init__(self, scratch: Path, places: Places = RequestColumns.places) -> None:
+        """Requests with one place stay in the order in which they came."""
+        self._places, self._paths = places, (scratch / f"sorted-{number}.parquet" for number in count())
+        self._runs: list[_Run] = []
+        self._buffer: list[RequestColumns] = []
+        self._start, self._requests, self._size = b"", 0, 0
+        """Of the buffer. Its size counts each prompt in full."""
 
-    def _write(self, requests: Iterable[Request]) -> None:
-        path = next(self._paths)
-        with path.open("wb") as file:
-            write_requests(file, requests)
-        self._files.append(path)
+    def add(self, batch: RequestColumns) -> None:
+        size = (len(batch.start) + _REQUEST_BYTES) * len(batch)
+        size += int(batch.rest_bytes.sum() + batch.lengths("conversation").sum())
+        start = common_start([self._start, batch.start])
+        if self._buffer and self._size + size - len(start) * (self._requests + len(batch)) > _BUFFER_BYTES:
+            self._spill()
+        self._start = start if self._buffer else batch.start
+        self._buffer.append(batch)
+        self._requests, self._size = self._requests + len(batch), self._size + size
 
-    def _merge(self, files: int) -> Iterator[Request]:
-        """The requests of the oldest files, which are deleted once read."""
-        paths, self._files = self._files[:files], self._files[files:]
-        yield from heapq.merge(*map(read_requests, paths), key=lambda request: (self._place(request), request.order))
-        for path in paths:
-            path.unlink()
+    def sorted(self) -> Iterator[RequestColumns]:
+        """In small parts."""
+        if not self._runs:
+            return self._release().parts(self._start) if self._buffer else iter(())
+        self._spill()
+        while len(self._runs) > _FAN_IN:
+            self._runs = [self._combined(runs) for runs in chunked(self._runs, _FAN_IN)]
+        return self._merge(self._runs)
+
+    def _in_order(self, parts: list[RequestColumns]) -> RequestColumns:
+        whole = RequestColumns.joined(parts)
+        return whole.take(sorted(range(len(whole)), key=self._places(whole).__getitem__))
+
+    def _release(self) -> RequestColumns:
+        parts, self._buffer, self._requests, self._size = self._buffer, [], 0, 0
+        return self._in_order(parts)
+
+    def _spill(self) -> None:
+        whole = self._release()
+        self._runs.append(_write(_Run(next(self._paths), whole.start, whole.same), whole.parts(whole.start)))
+
+    def _combined(self, runs: list[_Run]) -> _Run:
+        return _write(_Run(next(self._paths), common_start([run.start for run in runs]), {}), self._merge(runs))
+
+    def _merge(self, runs: list[_Run]) -> Iterator[RequestColumns]:
+        """Each step takes what is known to come before all that is unread."""
+        start = common_start([run.start for run in runs])
+        heads = [head for run in runs for head in self._head(_read(run, start))]
+        while heads:
+            bound, bounding = min((head.places[-1], at) for at, head in enumerate(heads))
+            parts = []
+            for at, head in enumerate(heads):
+                end = (bisect_right if at <= bounding else bisect_left)(head.places, bound, head.taken)
+                parts.append(head.part.slice(head.taken, end))
+                head.taken = end
+            yield from self._in_order(list(filter(len, parts))).parts(start)
+            heads[bounding : bounding + 1] = self._head(heads[bounding].later)
+
+    def _head(self, parts: Iterator[RequestColumns]) -> list[_Head]:
+        """Empty at the run's end."""
+        return [_Head(parts, part, self._places(part))] if (part := next(parts, None)) else []
+
+
+def _write(run: _Run, parts: Iterable[RequestColumns]) -> _Run:
+    schema = pa.schema(field for field in _SCHEMA if field.name not in run.same)
+    with pq.ParquetWriter(run.path, schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer:
+        for part in parts:
+            columns = [part.rests if name == "prompt" else part[name] for name in schema.names]
+            writer.write_table(pa.table(columns, schema=schema))
+    return run
+
+
+def _read(run: _Run, start: Packed) -> Iterator[RequestColumns]:
+    """The file is deleted once it is read."""
+    with pq.ParquetFile(run.path) as file:
+        for group in range(file.num_row_groups):
+            table = file.read_row_group(group, use_threads=False)
+            columns = {name: python_list(table[name].combine_chunks()) for name in table.column_names}
+            if "decoding" in columns:  # One copy of a long list of labels.
+                columns["decoding"] = list(map(sys.intern, columns["decoding"]))
+            yield from RequestColumns(run.start, columns.pop("prompt"), run.same, columns).parts(start)
+    run.path.unlink()

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from prefixflow.engine.step import Indices
 from prefixflow.pipeline.answers.decoding import load_decoding
-from prefixflow.pipeline.planning.branches import Branch, TreeWalk
-from prefixflow.pipeline.records import Request
+from prefixflow.pipeline.planning.branches import Branch, deepest_branches
+from prefixflow.pipeline.planning.columns import RequestColumns
 from prefixflow.pipeline.tasks.prompt import Prompt
 
 
@@ -49,8 +49,7 @@ class Traffic:
     @cached_property
     def deepest(self) -> list[Branch]:
         """For each request, the deepest branch above it."""
-        walk = TreeWalk()
-        return [walk.step(shared)[0] for shared in [*self.shared.tolist(), 0]][1:]
+        return deepest_branches(self.shared.tolist())
 
     def kv_tokens(self, batch: int) -> int:
         """The most slots in use when `batch` neighbors run together."""
@@ -70,21 +69,22 @@ class Traffic:
 
 class TrafficLog:
     def __init__(self) -> None:
-        self._numbers, self._marks = array("q"), array("q")
+        self._parts, self._marks = [np.zeros((6, 0), np.int64)], array("q")
 
     def mark(self, order: int, prompt: Prompt) -> None:
         """In input order, each request that has a schema, tools or a thought."""
         head = zlib.crc32(ascii(prompt.tools).encode() if prompt.tools else b"", _schema_head(prompt.decoding.stored))
         self._marks.extend((order, head, bool(prompt.decoding.thinking)))
 
-    def add(self, request: Request, shared: int) -> None:
-        if request.forks:  # It is only more output of the first choice's request.
-            self._numbers[-1] += request.estimated_tokens
-            return
-        self._numbers.extend((request.order, request.row, request.length, shared, request.estimated_tokens))
+    def add(self, part: RequestColumns, shared: Indices) -> None:
+        columns = part.numbers("order"), part.numbers("row"), part.prompt_tokens, shared, part.estimated_tokens
+        self._parts.append(np.array([*columns, part.forks], np.int64))
 
     def traffic(self) -> Traffic:
-        columns = np.array(self._numbers, np.int64).reshape(-1, 5).T
+        """A fork is only more output of its first choice's request."""
+        *numbers, output, forks = np.concatenate(self._parts, axis=1)
+        own = np.flatnonzero(forks == 0)
+        columns = [*(each[own] for each in numbers), np.add.reduceat(output, own)]
         marks = np.array(self._marks, np.int64).reshape(-1, 3).T
         by_order = np.zeros((2, 1 + max(columns[0].max(initial=0), marks[0].max(initial=0))), np.int64)
         by_order[:, marks[0]] = marks[1:]

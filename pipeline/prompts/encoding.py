@@ -7,14 +7,14 @@ keep the tokens that it has alone. A prompt with a cut that fails the check is e
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import AnyStr
 
-import numpy as np
 from more_itertools import chunked, constrained_batches
 
-from prefixflow.engine.tree import Tokens
 from prefixflow.pipeline.prompts.tokenizer import WORD_END, Tokenizer
+from prefixflow.pipeline.records import TOKEN_BYTES, Packed, packed
 
 _LAST_WORD_END = re.compile(f".*{WORD_END}", re.DOTALL)
 _CONTEXT = 24
@@ -41,42 +41,50 @@ def shared_length(first: AnyStr, second: AnyStr) -> int:
     return low
 
 
+def shared_tokens(first: Packed, second: Packed) -> int:
+    return shared_length(first, second) // TOKEN_BYTES
+
+
 def last_word_end(text: str, before: int) -> int:
     """The last place before `before` where a word ends, or 0."""
     found = _LAST_WORD_END.match(text, 0, before)
     return found.end() if found else 0
 
 
-def encode_shared(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Tokens]:
+def encode_shared(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Packed]:
     """What `tokenizer.encode` gives for each text."""
     if len(texts) > 1 and (encoded := _behind_one_start(tokenizer, texts)):
         return encoded
     return _encode_distinct(tokenizer, texts)
 
 
-def _behind_one_start(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Tokens] | None:
+def _behind_one_start(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Packed] | None:
     """What all of them begin with is cut off first, so that it is neither sorted nor compared."""
     first = min(texts)
     if (cut := last_word_end(first, shared_length(first, max(texts)))) < _LEAST_SHARED:
         return None
-    start, context = (
-        np.array(own, np.int32) for own in tokenizer.encode_many([first[:cut], first[cut - _CONTEXT : cut]])
-    )
-    rests, known, count = (
-        _encode_distinct(tokenizer, [text[cut - _CONTEXT :] for text in texts]),
-        context.tobytes(),
-        len(context),
-    )
-    if not all(rest[:count].tobytes() == known for rest in rests):
+    start, context = _encoded_start(tokenizer, first[:cut])
+    rests = _encode_distinct(tokenizer, [text[cut - _CONTEXT :] for text in texts])
+    if not all(rest.startswith(context) for rest in rests):
         return None
-    encoded = [np.concatenate((start, rest[count:])) for rest in rests]
-    return encoded if np.array_equal(encoded[-1], tokenizer.encode(texts[-1])) else None
+    encoded = [start + rest[len(context) :] for rest in rests]
+    return encoded if encoded[-1] == _whole(tokenizer, texts[-1]) else None
 
 
-def _encode_distinct(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Tokens]:
+@lru_cache(maxsize=2)
+def _encoded_start(tokenizer: Tokenizer, text: str) -> tuple[Packed, Packed]:
+    """With its end alone. Batch after batch has the same."""
+    return _whole(tokenizer, text), _whole(tokenizer, text[-_CONTEXT:])
+
+
+def _whole(tokenizer: Tokenizer, text: str) -> Packed:
+    return packed(tokenizer.encode(text))
+
+
+def _encode_distinct(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Packed]:
     if max(map(len, texts), default=0) < _SHORT:
         groups = chunked(texts, _CHARACTERS_AT_ONCE // _SHORT)
-        return [np.array(tokens, np.int32) for group in groups for tokens in tokenizer.encode_many(group)]
+        return [packed(tokens) for group in groups for tokens in tokenizer.encode_many(group)]
     # Sorting and comparing a long text is faster than hashing it.
     distinct: list[str] = []
     places = [0] * len(texts)
@@ -86,12 +94,12 @@ def _encode_distinct(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Tokens]
         places[index] = len(distinct) - 1
     encoded = _encode_sorted(tokenizer, distinct)
     # The checks are local. A tokenizer that looks further than they do shows here, and then nothing is cut.
-    if distinct and not np.array_equal(encoded[-1], tokenizer.encode(distinct[-1])):
-        encoded = [np.array(tokenizer.encode(text), np.int32) for text in distinct]
+    if distinct and encoded[-1] != _whole(tokenizer, distinct[-1]):
+        encoded = [_whole(tokenizer, text) for text in distinct]
     return [encoded[place] for place in places]
 
 
-def _encode_sorted(tokenizer: Tokenizer, texts: list[str]) -> list[Tokens]:
+def _encode_sorted(tokenizer: Tokenizer, texts: list[str]) -> list[Packed]:
     spans = _own_spans(texts)
     pieces = [
         (text[max(0, start - _CONTEXT) : start], text[start:end])
@@ -101,13 +109,13 @@ def _encode_sorted(tokenizer: Tokenizer, texts: list[str]) -> list[Tokens]:
     groups = constrained_batches(pieces, _CHARACTERS_AT_ONCE, get_len=lambda piece: len(piece[1]), strict=False)
     encoded = (tokens for group in groups for tokens in _encode_pieces(tokenizer, group))
     results = []
-    path: list[tuple[int, Tokens | None]] = []
+    path: list[tuple[int, Packed | None]] = []
     for text, own in zip(texts, spans, strict=True):
         while path and path[-1][0] >= own[0][0]:
             path.pop()
         path += [(start, next(encoded)) for start, _ in own]
         parts = [tokens for _, tokens in path if tokens is not None]
-        results.append(np.concatenate(parts) if len(parts) == len(path) else np.array(tokenizer.encode(text), np.int32))
+        results.append(b"".join(parts) if len(parts) == len(path) else _whole(tokenizer, text))
     return results
 
 
@@ -134,12 +142,12 @@ def _cuts(texts: list[str]) -> list[int]:
     return [end if end >= _LEAST_SHARED else 0 for end in ends]
 
 
-def _encode_pieces(tokenizer: Tokenizer, pieces: Sequence[tuple[str, str]]) -> list[Tokens | None]:
+def _encode_pieces(tokenizer: Tokenizer, pieces: Sequence[tuple[str, str]]) -> list[Packed | None]:
     """The tokens of each piece behind its context, or None if the two do not part cleanly."""
     contexts = list({context for context, _ in pieces})
     alone = dict(zip(contexts, tokenizer.encode_many(contexts), strict=True))
-    results: list[Tokens | None] = []
+    results: list[Packed | None] = []
     for (context, _), tokens in zip(pieces, tokenizer.encode_many([a + b for a, b in pieces]), strict=True):
         before = alone[context]
-        results.append(np.array(tokens[len(before) :], np.int32) if tokens[: len(before)] == before else None)
+        results.append(packed(tokens[len(before) :]) if tokens[: len(before)] == before else None)
     return results

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from prefixflow.pipeline.prompts.messages import Message, Tool
 from prefixflow.pipeline.prompts.tracing import Trace, stand_in
@@ -22,13 +23,30 @@ class _Frame:
     trace: Trace | None = None
 
 
+class _LastTurnFrame(NamedTuple):
+    """The commonest kind, which is found without a lookup."""
+
+    turns: Sequence[Message]
+    role: str
+    tools: Sequence[Tool]
+    trace: Trace
+
+    def is_for(self, messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
+        last = messages[-1]
+        has_the_tools = tools is self.tools or not (tools or self.tools)
+        return has_the_tools and last["role"] == self.role and len(last) == 2 and messages[:-1] == self.turns
+
+
 class Frames:
     def __init__(self, tracing: Tracing, escape: Callable[[str], str]) -> None:
         self._tracing, self._escape = tracing, escape
         self._frames: dict[Hashable, _Frame] = {}
+        self._latest: _LastTurnFrame | None = None
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str | None:
         """The prompt, or None if this conversation must go through the template."""
+        if (latest := self._latest) and latest.is_for(messages, tools):
+            return latest.trace.render([self._escape(messages[-1]["content"])])
         if sum(map(len, messages)) != 2 * len(messages):
             return None
         roles, texts = tuple([m["role"] for m in messages]), [m["content"] for m in messages]
@@ -49,4 +67,6 @@ class Frames:
             contents = [next(stand_ins) if text is None else text for text in texts]
             framed = [{**message, "content": content} for message, content in zip(messages, contents, strict=True)]
             frame.trace = self._tracing(framed, tools, len(varying))
+        if frame.trace and frame.gaps == [len(messages) - 1]:
+            self._latest = _LastTurnFrame(messages[:-1], roles[-1], tools, frame.trace)
         return frame.trace.render([self._escape(text) for text in varying]) if frame.trace else None

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
@@ -11,11 +12,12 @@ from prefixflow.pipeline.advice.warnings import job_warnings
 from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.planning.builder import RequestBuilder
-from prefixflow.pipeline.planning.front_coding import with_shared
+from prefixflow.pipeline.planning.columns import RequestColumns
+from prefixflow.pipeline.planning.front_coding import small_groups, with_shared
 from prefixflow.pipeline.planning.kept_prefixes import PrefixPicker
 from prefixflow.pipeline.planning.planner import Sinks, Source, plan_round
 from prefixflow.pipeline.planning.shards import SHARD_SECONDS, Ordered, Shard, cut_shards, most_requests
-from prefixflow.pipeline.planning.sorter import TreeSorter
+from prefixflow.pipeline.planning.sorter import Sorter
 from prefixflow.pipeline.planning.traffic import Traffic
 from prefixflow.pipeline.prices.expectation import Expected
 from prefixflow.pipeline.store.answer_files import answer_writer
@@ -41,14 +43,11 @@ def write_round(
 
     def write_shards(ordered: Iterator[Ordered], count: int) -> None:
         picker, most = PrefixPicker(count), most_requests(count, model.workers)
-        if model.in_table_order:
-            sorter = TreeSorter(Path(mkdtemp(dir=scratch)), place=lambda _: b"")
-            sorter.add(request for request, _ in ordered)
-            ordered = with_shared(sorter.sorted())
-        ordered = map(picker.note, ordered) if options.cache == "all" else ordered
+        ordered = _in_table_order(ordered, Path(mkdtemp(dir=scratch))) if model.in_table_order else ordered
         for shard in cut_shards(ordered, options.shard_rows, SHARD_SECONDS * model.tokens_per_second, most):
             folder.write_shard(len(shards), [request for request, _ in shard])
             shards.append(Shard.of(shard))
+            picker.add(shard if options.cache == "all" else [])
         keepers.extend(picker.chosen())
 
     sources = [retired, *(first.follow_ups() for first in earlier[:1]), *sources]
@@ -79,3 +78,10 @@ def write_round(
         expected=expect(plan.left),
     )
     return folder.finish(stored, plan.traffic)
+
+
+def _in_table_order(ordered: Iterator[Ordered], scratch: Path) -> Iterator[Ordered]:
+    sorter = Sorter(scratch, places=itemgetter("order"))
+    for group in small_groups(request for request, _ in ordered):
+        sorter.add(RequestColumns.of(group))
+    return with_shared(request for part in sorter.sorted() for request in part.requests())

@@ -28,7 +28,7 @@ _BYTES_AT_ONCE = 4 << 20
 """Short texts take ten times their bytes as Python's values."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Row:
     index: int
     place: str
@@ -52,6 +52,8 @@ class Row:
         """A cell, with bytes as text and NaN as null. Raises `RowError` if it cannot be read."""
         if (value := self.cells.get(column)) is None:
             return None
+        if isinstance(value, str) and value.isascii() and len(value) <= limits.CELL_CHARACTERS:
+            return value
         try:
             if column not in self._checked:
                 self._checked[column] = _within_limits(value, column)

@@ -11,7 +11,7 @@ from prefixflow.pipeline.prompts.messages import Message, Tool, is_prefilled
 from prefixflow.pipeline.records import Answer
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Prompt:
     """What a row asks of the model, as text."""
 

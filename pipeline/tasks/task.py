@@ -2,7 +2,7 @@
 
 import datetime
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -53,8 +53,8 @@ class RowTask(ABC):
     def program(self, row: Row, window: Window) -> Program:
         """It and its rounds may raise `RowError`."""
 
-    def only_prompt(self, row: Row, window: Window) -> Prompt | None:
-        """The quick way to the first round, for a task that always asks just once. Raises `RowError`."""
+    def prompter(self, chat: ChatFormat) -> Callable[[Row], Prompt] | None:
+        """The quick way to a row's prompt, if the task always asks just once. Both raise `RowError`."""
         return None
 
     def applies(self, row: Row, date: datetime.date) -> bool:

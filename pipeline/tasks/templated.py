@@ -3,7 +3,7 @@
 import datetime
 import hashlib
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -251,18 +251,27 @@ class TemplatedTask(RowTask):
                 texts = [f"' {value} '" if isinstance(value, str) else repr(value) for value in shown]
                 yield rendered, ROW_TEXT.join([template.source, *texts])
 
-    def only_prompt(self, row: Row, window: Window) -> Prompt | None:
-        if self._is_plain and not window.chat.raw:
-            parts = self._parts(row, self._values(window.chat.date, {name: row[name] for name in self._inputs}))
-            return prompt_for(lay_out(parts, self._layout), self._tools, self._kind.decoding, window.chat)
-        return None
+    def prompter(self, chat: ChatFormat) -> Callable[[Row], Prompt] | None:
+        """Where rows differ only in the last turn, the others are laid out once."""
+        job, fixed = self._job, self._values(chat.date, {})
+        is_fitted = self._fitting.long_documents != "error" or job.long_conversations != "error"
+        if is_fitted or chat.raw or self._when or self.references or self.picks_examples or job.messages:
+            return None
+        if self._system and not set(self._system.names).isdisjoint(self._inputs):
+            return None
+        system = self._system.render(fixed) if self._system else None
+        parts = Parts(system=system, context=self._context, guide=self._guide, examples=self._examples, prompt="")
+        *turns, last = lay_out(parts, self._layout)
 
-    @cached_property
-    def _is_plain(self) -> bool:
-        return (
-            not (self._when or self.references)
-            and self._fitting.long_documents == self._job.long_conversations == "error"
-        )
+        def prompt(row: Row) -> Prompt:
+            values = fixed | as_untyped({name: row[name] for name in self._inputs}, self._untyped)
+            document = row.text(job.document) if job.document else None
+            content = self._prompt.render(values)
+            content = paragraphs(last["content"], content) if last["content"] else content
+            turn = {"role": "user", "content": content if document is None else f"{document}\n\n{content}"}
+            return prompt_for([*turns, turn], self._tools, self._kind.decoding, chat)
+
+        return prompt
 
     def program(self, row: Row, window: Window) -> Program:
         fitter = self._fitter(row, window)

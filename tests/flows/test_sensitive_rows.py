@@ -88,7 +88,7 @@ def test_a_pattern_in_a_kept_cell_or_an_unreadable_line_withholds_its_row(tiny_m
 
 def test_a_run_that_stops_early_quotes_no_sensitive_row(tiny_model, tmp_path, monkeypatch):
     def fail(self, request, completion):
-        return Answer(**request.origin(), error_code="invalid_answer", error=MARKER, prompt_tokens=1)
+        return Answer(*request.origin(), error_code="invalid_answer", error=MARKER, prompt_tokens=1)
 
     monkeypatch.setattr(Worker, "_answer", fail)
     monkeypatch.setattr("prefixflow.pipeline.run.early_stop._PATIENCE", 1)

@@ -199,7 +199,7 @@ class Dispatcher:
             self._suspects.appendleft(_Suspects(lost, has_killed=True))
         elif lost:
             error = lost[0].blame(f"row {lost[0].row}", f"it killed its worker each time that it ran ({cause})")
-            failed.append(Answer(**lost[0].origin(), error_code="worker_died", error=error))
+            failed.append(Answer(*lost[0].origin(), error_code="worker_died", error=error))
         message = f"worker {worker} died with {len(lost):,} unanswered requests ({cause})"
         if is_news:
             raise TransientError(message)

@@ -162,7 +162,7 @@ class Worker:
 
     def _answer(self, request: Request, completion: Completion) -> Answer:
         answer = Answer(
-            **request.origin(),
+            *request.origin(),
             reasoning_tokens=len(completion.thought),
             finish_reason=completion.finish_reason,
             decode_steps=completion.decode_steps,

@@ -65,7 +65,7 @@ class Connection:
     def error(self, pending: Pending, code: str, cause: str) -> Answer:
         request = pending.request
         error = request.blame(f"row {request.row}", cause)
-        return Answer(**request.origin(), error_code=code, error=error, attempt=self.attempt, counted_by="server")
+        return Answer(*request.origin(), error_code=code, error=error, attempt=self.attempt, counted_by="server")
 
 
 def in_order(work: Work) -> Iterator[tuple[Request, int]]:

@@ -73,7 +73,7 @@ class Translator:
         return max((prompt * max(t.input, t.cache_write) + most * t.output for t in tiers), default=0) / 1e6
 
     def answer(self, request: Request, reply: Reply, attempt: str) -> Answer:
-        answer = Answer(**request.origin(), key=request.key, attempt=attempt, counted_by="nobody")
+        answer = Answer(*request.origin(), key=request.key, attempt=attempt, counted_by="nobody")
         answer.text, answer.reasoning = reply.text, reply.reasoning
         answer.finish_reason = "length" if reply.ending == "length" else "stop"
         if reply.usage:

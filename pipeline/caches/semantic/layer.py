@@ -59,7 +59,7 @@ class SemanticLayer:
                 self._results.use(answer := stored[request.order, match.number])
                 answers.append(answer.answer_for(request, "semantic", match.similarity))
             elif leaders and leaders.should_wait(subject, vector):
-                answers.append(Answer(**request.origin(), is_waiting=True))
+                answers.append(Answer(*request.origin(), is_waiting=True))
             else:
                 misses.append((subject, vector))
         self._store.use([match.number for match in matches if match])

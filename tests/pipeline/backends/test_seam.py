@@ -34,7 +34,7 @@ class Parrot:
     def answer_alone(self, requests):
         self.heard += [json.loads(request.conversation)[0][-1]["content"] for request in requests]
         return [
-            Answer(**each.origin(), text=self.reply(text), key=each.key, prompt_tokens=each.length)
+            Answer(*each.origin(), text=self.reply(text), key=each.key, prompt_tokens=each.length)
             for each, text in zip(requests, self.heard[-len(requests) :], strict=True)
         ]
 

@@ -22,8 +22,8 @@ def random_prompts(seed):
 
 def nodes_of(prompts):
     top = branches.TreeTop()
-    for request, shared in in_tree_order(prompts):
-        top.add(request, shared)
+    for part, shared in in_tree_order(prompts):
+        top.add(part, shared)
     return top.nodes(tuple)
 
 

@@ -3,8 +3,11 @@ import random
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from more_itertools import chunked
 
-from prefixflow.pipeline.planning import front_coding, sorter
+from prefixflow.engine.tree import fenced
+from prefixflow.pipeline.planning import columns, front_coding, sorter
+from prefixflow.pipeline.planning.columns import RequestColumns
 from prefixflow.pipeline.planning.front_coding import read_requests, with_shared, write_requests
 from prefixflow.pipeline.planning.shards import cut_shards
 from prefixflow.pipeline.records import Request
@@ -25,15 +28,24 @@ def random_prompts(count):
 
 
 @pytest.mark.parametrize("files", [0, 1, 3, 4, 29])
-def test_sorts_more_files_than_it_merges_at_once(tmp_path, monkeypatch, files):
+@pytest.mark.parametrize("tenants", [[None], [None, "a", "b"]])
+def test_sorts_more_files_than_it_merges_at_once(tmp_path, monkeypatch, files, tenants):
+    """Each batch has a start of its own, and some fields are the same only within a batch."""
     monkeypatch.setattr(sorter, "_FAN_IN", 3)
     monkeypatch.setattr(sorter, "_BUFFER_BYTES", 8 * sorter._REQUEST_BYTES)
-    prompts = random_prompts(files * 7)
-    requests, tree = planned(prompts), sorter.TreeSorter(tmp_path)
-    for start in range(0, len(requests), 7):
-        tree.add(requests[start : start + 7])
-    assert list(tree.sorted()) == sorted(requests, key=lambda request: prompts[request.order])
+    monkeypatch.setattr(columns, "_PART_REQUESTS", 2)
+    draw, tree = random.Random(files), sorter.Sorter(tmp_path)
+    requests = planned([9, 9, 9 + at // 21 % 2, *prompt] for at, prompt in enumerate(random_prompts(files * 7)))
+    for request in requests:
+        request.task, request.tenant, request.fixed_tokens = f"task {request.order // 14}", draw.choice(tenants), 1
+    for batch in chunked(requests, 7):
+        tree.add(RequestColumns.of(batch))
+    parts = list(tree.sorted())
+    expected = sorted(requests, key=lambda request: fenced(request.prompt, request.fence))
+    assert [request for part in parts for request in part.requests()] == expected
     assert not list(tmp_path.iterdir())
+    for part in parts:
+        assert part.shared()[1:].tolist() == [shared for _, shared in with_shared(part.requests())][1:]
 
 
 def test_front_coding_stores_each_tree_token_once(tmp_path, monkeypatch):

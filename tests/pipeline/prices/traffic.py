@@ -1,21 +1,25 @@
 """Prompts of token ids as the planner would log them."""
 
 import numpy as np
+from more_itertools import chunked
 
+from prefixflow.pipeline.planning.columns import RequestColumns
 from prefixflow.pipeline.planning.front_coding import with_shared
 from prefixflow.pipeline.planning.traffic import TrafficLog
-from prefixflow.pipeline.records import Request
+from prefixflow.pipeline.records import Request, packed
 
 
 def in_tree_order(prompts, output=0):
-    """Each request, and what it shares with the one before."""
+    """Parts of up to four requests, with what each shares with the one before."""
     settings = {"task": "a", "decoding": "{}", "max_tokens": output, "seed": 0}
     order = sorted(range(len(prompts)), key=prompts.__getitem__)
-    return with_shared(Request(order=i, row=i, prompt=np.array(prompts[i], ">i4").tobytes(), **settings) for i in order)
+    requests = [Request(i, i, prompt=packed(prompts[i]), **settings) for i in order]
+    for part in chunked(with_shared(requests), 4):
+        yield RequestColumns.of([request for request, _ in part]), np.array([shared for _, shared in part])
 
 
 def traffic_of(prompts, output=0):
     log = TrafficLog()
-    for request, shared in in_tree_order(prompts, output):
-        log.add(request, shared)
+    for part, shared in in_tree_order(prompts, output):
+        log.add(part, shared)
     return log.traffic()

@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 
 from prefixflow.pipeline.prompts.chat import ModelChat
 from prefixflow.pipeline.prompts.encoding import encode_shared
+from prefixflow.pipeline.records import unpacked
 from tests.tiny import END_OF_TEXT, SENTENCES, TURN_END, TURN_START, build_tokenizer
 
 KINDS = ["byte_level", "metaspace", "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
@@ -45,7 +46,7 @@ def test_equals_the_encoding_of_each_whole_text(kind):
     for seed in range(20):
         texts = family(random.Random(seed), CONTROLS)
         expected = source(texts, add_special_tokens=False).input_ids
-        assert [tokens.tolist() for tokens in encode_shared(tokenizer, texts)] == expected, seed
+        assert [unpacked(tokens).tolist() for tokens in encode_shared(tokenizer, texts)] == expected, seed
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -55,7 +56,7 @@ def test_texts_with_one_long_start(kind):
         start, *rests = family(random.Random(seed), CONTROLS)
         texts = [SENTENCES[0] * 2 + start + rest[: 40 * seed] for rest in rests]
         expected = source(texts, add_special_tokens=False).input_ids
-        assert [tokens.tolist() for tokens in encode_shared(tokenizer, texts)] == expected, seed
+        assert [unpacked(tokens).tolist() for tokens in encode_shared(tokenizer, texts)] == expected, seed
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -65,7 +66,9 @@ def test_escaped_control_tokens_get_the_tokens_of_plain_text(kind):
         texts = family(random.Random(seed), CONTROLS)
         expected = source(texts, add_special_tokens=False, split_special_tokens=True).input_ids
         source.backend_tokenizer.encode_special_tokens = False
-        assert [tokens.tolist() for tokens in encode_shared(tokenizer, tokenizer.escape(texts))] == expected, seed
+        assert [
+            unpacked(tokens).tolist() for tokens in encode_shared(tokenizer, tokenizer.escape(texts))
+        ] == expected, seed
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -44,7 +44,7 @@ class ToyExecutor:
         if any(request.row in self.poison for request in done):
             return worker, Death("poison")
         self.forward_tokens += len(done)
-        entries = [Answer(**request.origin(), text="ok", computed_tokens=1) for request in done]
+        entries = [Answer(*request.origin(), text="ok", computed_tokens=1) for request in done]
         stats = WorkerStats(attempt="", worker=worker, attention="", forward="", engine_seconds=len(done) / 9)
         return worker, Report(entries, stats, len(done), max(0, len(held) - 30))
 

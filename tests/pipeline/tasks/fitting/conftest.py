@@ -1,8 +1,10 @@
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
 
 from prefixflow.pipeline.backends.engine.worker import Worker
+from prefixflow.pipeline.records import Origin
 
 
 @pytest.fixture
@@ -13,7 +15,9 @@ def model(monkeypatch, tokenizer):
 
     def watched(self, request, completion):
         entry, ids = answer_of(self, request, completion), request.tokens().tolist()
-        seen = SimpleNamespace(**request.origin(), ids=ids, text=tokenizer.decode(ids), max_tokens=request.max_tokens)
+        seen = SimpleNamespace(
+            **asdict(Origin(*request.origin())), ids=ids, text=tokenizer.decode(ids), max_tokens=request.max_tokens
+        )
         model.asked.append(seen)
         if (text := model.write(seen)) is not None:
             entry.text, entry.finish_reason = text, model.finish_reason

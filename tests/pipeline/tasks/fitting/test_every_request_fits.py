@@ -34,7 +34,7 @@ def plan_rounds(job, write, **options):
         assert len(rounds) < 16
         rounds.append([record for batch in builder.encoder.batches(builder.drafts(history)) for record in batch])
         assert [record.error for record in rounds[-1] if not isinstance(record, Request)] == []
-        history.append([Answer(**request.origin(), text=write(request)) for request in rounds[-1]])
+        history.append([Answer(*request.origin(), text=write(request)) for request in rounds[-1]])
     return rounds, next(iter(backends.values())).checkpoint.tokenizer
 
 
