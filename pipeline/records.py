@@ -280,7 +280,8 @@ def to_table(records: Sequence[Origin], schema: pa.Schema) -> pa.Table:
 def to_array(values: list[Any], kind: pa.DataType) -> "pa.Array[Any]":
     """Most columns have one value for all rows."""
     if len(values) > 1 and not pa.types.is_nested(kind) and are_all_equal(values):
-        same: pa.Array[Any] = pa.repeat(pa.scalar(values[0], kind), len(values))
+        value: Any = pa.scalar(values[0], kind)
+        same: pa.Array[Any] = pa.repeat(value, len(values))
         return same
     return pa.array(values, kind)
 

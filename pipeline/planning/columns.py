@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from prefixflow.engine.step import Indices
 from prefixflow.engine.tree import Fence, fenced
@@ -69,9 +70,9 @@ class RequestColumns:
         return np.fromiter(map(len, self.rests), np.int64, len(self))
 
     @property
-    def forks(self) -> Indices:
+    def forks(self) -> NDArray[np.bool_]:
         """These three are as a `Request` has them."""
-        return (self.numbers("choice") > 0) & (self.lengths("conversation") == 0)
+        return np.logical_and(self.numbers("choice") > 0, self.lengths("conversation") == 0)
 
     @property
     def prompt_tokens(self) -> Indices:

@@ -53,17 +53,27 @@ def most_requests(requests: int, workers: int) -> int:
 def cut_shards(
     requests: Iterable[Ordered], rows: int | None, tokens: float, most: int = _MAX_REQUESTS
 ) -> Iterator[list[Ordered]]:
-    """Shards of exactly `rows` requests, or else of about `tokens` tokens of work, ending where least is shared."""
+    """Shards of `rows` requests, or else of about `tokens` tokens of work, ending where least is shared.
+
+    Where tasks wait for a row's answers, its requests stay together, so that one worker has all those answers.
+    """
     shard: list[Ordered] = []
-    fill = 0.0
+    can_start: list[bool] = []
+    fill, held_row, held_bytes = 0.0, -1, 0
     for request, shared in requests:
+        is_tied = request.row == held_row and held_bytes < _MAX_PROMPT_BYTES
+        held_row, held_bytes = (
+            (held_row, held_bytes + request.size) if is_tied else (request.row if request.hold else -1, 0)
+        )
         shard.append((request, shared))
+        can_start.append(not is_tied)
         if rows is None:
             fill += _share_of_shard(request, shared, tokens, most)
-        if len(shard) > 1 and (len(shard) > rows if rows else fill > 1):
-            end = rows or min(reversed(range(len(shard) // 2, len(shard))), key=lambda index: shard[index][1])
+        if not is_tied and len(shard) > 1 and (len(shard) > rows if rows else fill > 1):
+            starts = [at for at in reversed(range(len(shard) // 2, len(shard))) if can_start[at]]
+            end = starts[0] if rows else min(starts, key=lambda at: shard[at][1])
             yield shard[:end]
-            shard = shard[end:]
+            shard, can_start = shard[end:], can_start[end:]
             fill = sum(_share_of_shard(request, shared, tokens, most) for request, shared in shard)
     if shard:
         yield shard

@@ -7,7 +7,7 @@ import hashlib
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,9 @@ class _DatabaseTable(ABC):
         self.name, self._table, self._quoted = f"the table '{table}' of {place}", table, _quoted(table)
         self._mark = f"prefixflow_{hashlib.sha256(table.encode()).hexdigest()[:16]}"
         self._cursor: Any = None
+
+    @abstractmethod
+    def locked(self) -> AbstractContextManager[None]: ...
 
     @abstractmethod
     def _columns(self, table: str) -> dict[str, str]:

@@ -16,9 +16,14 @@ _OPENINGS = {
     **dict.fromkeys(("results.csv", "results.jsonl"), rb".{,5}run_id\W.*amortized_tokens"),
     **dict.fromkeys(("output.jsonl", "errors.jsonl"), rb'\{"id": "batch_req_\w{12}-\d+"'),
     "calibration.json": rb'\{\s*"format_version": \d+,\s*"tasks"',
+    "settings.json": rb'\{\s*"format_version": \d+,\s*"name": .*,\s*"job"',
     "report.html": rb"(?s).*prefixflow report</title>",
 }
-_NAMES = {*_OPENINGS, "results.parquet", "ledger.parquet", "costs.parquet", "results.xlsx"}
+_NAMES = {
+    *_OPENINGS,
+    *(f"{name}.parquet" for name in ("results", "ledger", "costs", "changes", "verdicts")),
+    "results.xlsx",
+}
 _WORK = re.compile(r"(?:^|/)work/(input\.arrows|(round|retired)-\d+/[^/]+\.(parquet|json))$")
 
 Fetch = Callable[[Path], None]

@@ -16,3 +16,6 @@ tasks:
         start_date: {type: string, maxLength: 30}
         monthly_fee: {type: integer}
       required: [supplier, start_date, monthly_fee]
+  subject:
+    prompt: In a few words, what does the supplier provide?
+    max_tokens: 30

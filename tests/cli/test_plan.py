@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -66,4 +67,4 @@ def test_warnings_and_memory_are_printed(prefixflow, request_table, tiny_model):
     table = request_table(*(f"Ticket {number}.\n{'The river runs to the sea. ' * 20}" for number in range(5)))
     _, out, err = prefixflow("plan", table, "--model", tiny_model)
     assert "variable_before_static" in err
-    assert "at least 1 MB" in out
+    assert re.search(r"KV memory: at least \d+ kB", out)

@@ -21,10 +21,10 @@ def test_a_run_ends_with_its_first_rows_its_savings_and_its_path(run, request_ta
     assert status == 0
     assert "Row 2" in out and "Row 3" not in out
     assert ["saved", f"{summary['cached_tokens']:,}"] in [line.split()[:2] for line in out.splitlines()]
-    assert out.endswith("results.parquet\n")
+    assert out.endswith("results.parquet\nNext:\n  prefixflow show out\n  prefixflow report out\n")
     again = run(table, "--export", "csv", "--export", "xlsx").out
     assert "already finished" in again
-    assert again.splitlines()[-2:] == ["Exported: out/results.csv", "Exported: out/results.xlsx"]
+    assert again.splitlines()[-5:-3] == ["Exported: out/results.csv", "Exported: out/results.xlsx"]
 
 
 def test_failed_rows_exit_3_unless_they_are_allowed(run, request_table):
@@ -86,9 +86,9 @@ def test_quality_is_shown_with_fields_and_confusions(run, tmp_path):
     }
     (tmp_path / "job.yaml").write_text(json.dumps({"input": "rows.jsonl", "tasks": tasks}))
     shown = " ".join(run("job.yaml").out.split())
-    assert "Quality of label, on 4 rows accuracy 25.0% macro_f1 13.3%" in shown
+    assert "Quality of label, on 4 rows accuracy 25.0% 95% interval: 4.6% to 69.9% macro_f1 13.3%" in shown
     assert f"Commonest confusions expected answer rows bug bill 2 {SHOWN} bill 1" in shown
-    assert "Quality of lease, on 5 rows accuracy 0.0% city 100.0% rent 0.0%" in shown
+    assert "Quality of lease, on 5 rows accuracy 0.0% 95% interval: 0.0% to 43.4% city 100.0% rent 0.0%" in shown
 
 
 def test_quality_of_a_mixed_request_table_is_shown_by_kind(run, tmp_path):

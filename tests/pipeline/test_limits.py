@@ -260,4 +260,6 @@ def test_stored_requests_share_one_copy_of_their_labels(tmp_path):
 
 def test_the_page_states_every_limit():
     page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
-    assert all(f" {value:,} " in page for name, value in vars(limits).items() if name.isupper())
+    stated = {name: f" {value:,} " for name, value in vars(limits).items() if name.isupper()}
+    stated["DOCUMENT_MEMORY"] = f" {limits.DOCUMENT_MEMORY >> 30} GiB "
+    assert [name for name, text in stated.items() if text not in page] == []

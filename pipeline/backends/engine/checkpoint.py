@@ -59,7 +59,7 @@ class Checkpoint:
             attention=options.attention,
             is_remote=bool(options.ray_address and options.device == "cuda"),
         )
-        versions = [own.version if own else commit, *([tuned and tuned.version] if adapter else [])]
+        versions = [own.version if own else commit, *([tuned.version if tuned else None] if adapter else [])]
         facts, tokenizer = remembered(asked, versions, cache, apart=options.only_plans)
         named = set(facts.end_tokens)
         if tokenizer.eos_token_id is not None and (adapter or not named):  # An adapter may have learnt another.

@@ -43,7 +43,7 @@ class Parrot:
 def parrots(monkeypatch):
     made = {}
 
-    def choose(job, options, tasks, date, **_):
+    def choose(job, options, tasks, date, kept, **_):
         made.update(loud=Parrot("loud", str.upper, date), back=Parrot("back", lambda text: text[::-1], date))
         return {task: made[task.partition("_")[0]] for task in tasks.columns}
 

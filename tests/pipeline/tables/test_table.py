@@ -29,7 +29,7 @@ def test_every_kind_of_table_gives_the_same_results(make_job, run, tmp_path):
     expected = run(make_job(frame, **KEYS)).results
     assert expected.select("key", "status").rows() == [("007", "ok"), ("NA", "error"), ("é", "ok")]
     for given in inputs:
-        results = run(make_job(given, **KEYS)).results
+        results = run(make_job(given, **KEYS)).results.select(expected.columns)  # Without a pandas index.
         assert results.drop("run_id", "error").rows() == expected.drop("run_id", "error").rows(), given
 
 

@@ -212,3 +212,10 @@ def test_a_document_is_computed_once_when_a_parents_answer_is_stored(make_job, r
     result, documents = run(job, cache="all"), sum(len(tokenizer.encode(row["text"])) for row in rows)
     assert documents < result.summary["computed_tokens"] < 1.5 * documents
     assert result.results.select("who", "why").equals(run(job).results.select("who", "why"))
+
+
+def test_a_document_is_computed_once_when_a_shard_would_end_between_two_parents(job_of, run, tokenizer):
+    job = job_of(kind=KIND, other=KIND | {"prompt": "What else?"}, why="{{ kind }} or {{ other }}?")
+    whole, cut = run(job), run(job, shard_rows=1)
+    assert cut.summary["computed_tokens"] == whole.summary["computed_tokens"]
+    assert cut.results["why"].equals(whole.results["why"])

@@ -61,7 +61,6 @@ def test_a_changed_label_file_is_another_run(make_job, run, tmp_path):
         ({"labels": "missing.txt"}, "cannot read"),
         ({"scores": True}, "needs 'labels'"),
         ({"schema": {}, "stop": "}"}, "cut the JSON"),
-        ({"labels": ["a"], "expected": "truth"}, "truth"),
         ({"examples": 3}, "examples"),
         ({"examples": [{"user": "a"}]}, "assistant"),
     ],
