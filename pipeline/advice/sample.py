@@ -12,7 +12,7 @@ from prefixflow.pipeline.errors import RowError
 from prefixflow.pipeline.job.spec import Job
 from prefixflow.pipeline.planning.builder import RequestBuilder
 from prefixflow.pipeline.planning.row_state import Waiting
-from prefixflow.pipeline.prompts.encoding import shared_length
+from prefixflow.pipeline.prompts.encoding import common_beginning, shared_length
 from prefixflow.pipeline.prompts.messages import Message
 from prefixflow.pipeline.records import TOKEN_BYTES, Packed
 from prefixflow.pipeline.tables.rows import HELD_BYTES, Row
@@ -28,7 +28,7 @@ _LEAST_SHARE, _LEAST_TOKENS_A_REQUEST = 0.1, 24
 
 
 def tree_size(texts: Sequence[AnyStr]) -> int:
-    start = shared_length(min(texts), max(texts)) if texts else 0
+    start = len(common_beginning(texts)) if texts else 0
     rests = sorted(text[start:] for text in texts)
     return start + sum(map(len, rests)) - sum(shared_length(*pair) for pair in pairwise(rests))
 

@@ -102,9 +102,14 @@ class Decoding(SamplingSettings):
 
     def limits(self, left: int) -> Limits:
         """For a window that leaves so many tokens for the answer."""
-        if self.max_tokens:
-            return Limits(self.max_tokens, 0)
-        return Limits(min(LONGEST_ANSWER, left), min(self.typical_tokens, left))
+        most, typical = self._roomy_limits
+        if self.max_tokens or left >= max(most, typical):
+            return self._roomy_limits
+        return Limits(min(most, left), min(typical, left))
+
+    @cached_property
+    def _roomy_limits(self) -> Limits:
+        return Limits(self.max_tokens, 0) if self.max_tokens else Limits(LONGEST_ANSWER, self.typical_tokens)
 
 
 @lru_cache(maxsize=1024)

@@ -72,7 +72,7 @@ class RequestColumns:
     @property
     def forks(self) -> NDArray[np.bool_]:
         """These three are as a `Request` has them."""
-        return np.logical_and(self.numbers("choice") > 0, self.lengths("conversation") == 0)
+        return np.where(self.lengths("conversation") == 0, self.numbers("choice") > 0, False)
 
     @property
     def prompt_tokens(self) -> Indices:

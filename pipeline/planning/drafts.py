@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count, groupby
+from itertools import count, groupby, repeat
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -49,7 +49,8 @@ class Drafter:
         estimator = FollowUpEstimator(self.tasks, self.windows, self.window) if may_wait and not history else None
         order = count()
         prompters = [] if may_wait or history else self._prompters()
-        for row, rounds in _with_history(self.tasks.prepared(rows), history):
+        rows = self.tasks.prepared(rows)
+        for row, rounds in _with_history(rows, history) if history else zip(rows, repeat(())):
             if prompters and (prompts := _only_prompts(row, prompters)):
                 for task, prompt in prompts:
                     yield Draft(Origin(next(order), row.index, task.name, task.item), task, row, prompt)

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prefixflow.engine.tree import Fence, shareable_length
-from prefixflow.pipeline.prompts.encoding import shared_tokens
+from prefixflow.pipeline.prompts.encoding import common_beginning
 from prefixflow.pipeline.records import TOKEN_BYTES, Packed, Request, from_columns, python_list, schema_of, to_table
 
 _SCHEMA = schema_of(Request).remove(schema_of(Request).get_field_index("prompt"))
@@ -33,8 +33,8 @@ def with_shared(requests: Iterable[Request]) -> Iterator[tuple[Request, int]]:
 
 def common_start(prompts: Sequence[Packed]) -> Packed:
     """In whole tokens."""
-    first = min(prompts)
-    return first[: shared_tokens(first, max(prompts)) * TOKEN_BYTES]
+    start = common_beginning(prompts)
+    return start[: len(start) - len(start) % TOKEN_BYTES]
 
 
 def shared_lengths(prompts: Sequence[Packed], fences: Sequence[Fence | None] = ()) -> list[int]:

@@ -129,8 +129,9 @@ class _Planner:
 
     def note(self, draft: Draft) -> Draft:
         self._drafts.append(draft)
-        self.counts.schemas.add(draft)
-        if isinstance(prompt := draft.prompt, Waiting):
+        if not isinstance(prompt := draft.prompt, Prompt) or prompt.decoding.json_schema or prompt.stage != "answer":
+            self.counts.schemas.add(draft)
+        if isinstance(prompt, Waiting):
             self.counts.waiting[draft.origin.task] += prompt.requests
             self.counts.waiting_tokens += prompt.tokens
         elif isinstance(prompt, Prompt):

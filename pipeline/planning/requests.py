@@ -25,7 +25,7 @@ from prefixflow.pipeline.tasks.task import RowTask, StandaloneTask
 from prefixflow.pipeline.templates.template import to_json
 
 _BATCH_REQUESTS = 16_384
-_BATCH_CHARACTERS = 8 << 20
+_BATCH_CHARACTERS = 32 << 20
 _COUNT_FIRST = 1 << 20
 """A prompt of more characters is counted, which takes little memory, before it is encoded."""
 _MOST_COUNTED = 1_000_000
@@ -62,12 +62,13 @@ class Encoder:
         batch: list[Draft] = []
         size = held = 0
         for draft in drafts:
-            if isinstance(draft.prompt, Prompt) and len(draft.prompt.text) > _COUNT_FIRST:
-                draft = self._counted(draft, draft.prompt)
-            held += 0 if batch and batch[-1].row.index == draft.row.index else draft.row.size
+            if isinstance(prompt := draft.prompt, Prompt):
+                size += len(prompt.text)
+                draft = self._counted(draft, prompt) if len(prompt.text) > _COUNT_FIRST else draft
+            row = draft.row
+            held += 0 if batch and batch[-1].row.index == row.index else row.size
             batch.append(draft)
-            size += len(draft.prompt.text) if isinstance(draft.prompt, Prompt) else 0
-            if len(batch) == _BATCH_REQUESTS or size >= _BATCH_CHARACTERS or held - draft.row.size >= HELD_BYTES:
+            if len(batch) == _BATCH_REQUESTS or size >= _BATCH_CHARACTERS or held - row.size >= HELD_BYTES:
                 yield batch
                 batch, size, held = [], 0, 0
         if batch:

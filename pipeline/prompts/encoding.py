@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
+from operator import methodcaller
 from typing import AnyStr
 
 from more_itertools import chunked, constrained_batches
@@ -25,6 +26,8 @@ _SHORT = 3 * _LEAST_SHARED
 """Texts that are all shorter are encoded whole."""
 _LEAST_GAIN = 64
 """A cut this near behind another gives way to it."""
+_LONGEST_ENDING, _FEW = 128, 16
+"""In characters. For so few texts, an ending is not worth its check."""
 _CHARACTERS_AT_ONCE = 1 << 19
 """Encoding takes a hundred times a text's memory."""
 
@@ -41,6 +44,14 @@ def shared_length(first: AnyStr, second: AnyStr) -> int:
     return low
 
 
+def common_beginning(texts: Sequence[AnyStr]) -> AnyStr:
+    beginning = texts[0]
+    for text in texts:
+        if not text.startswith(beginning):
+            beginning = beginning[: shared_length(beginning, text)]
+    return beginning
+
+
 def shared_tokens(first: Packed, second: Packed) -> int:
     return shared_length(first, second) // TOKEN_BYTES
 
@@ -55,26 +66,41 @@ def encode_shared(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Packed]:
     """What `tokenizer.encode` gives for each text."""
     if len(texts) > 1 and (encoded := _behind_one_start(tokenizer, texts)):
         return encoded
-    return _encode_distinct(tokenizer, texts)
+    return _before_one_ending(tokenizer, texts)
 
 
 def _behind_one_start(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Packed] | None:
     """What all of them begin with is cut off first, so that it is neither sorted nor compared."""
-    first = min(texts)
-    if (cut := last_word_end(first, shared_length(first, max(texts)))) < _LEAST_SHARED:
+    first = common_beginning(texts)
+    if (cut := last_word_end(first, len(first))) < _LEAST_SHARED:
         return None
-    start, context = _encoded_start(tokenizer, first[:cut])
-    rests = _encode_distinct(tokenizer, [text[cut - _CONTEXT :] for text in texts])
+    near = max([cut - _CONTEXT, *(start for start, _ in tokenizer.controls(first, cut - _CONTEXT, cut))])
+    start, context = _encoded_once(tokenizer, first[:cut]), _encoded_once(tokenizer, first[near:cut])
+    rests = _before_one_ending(tokenizer, [text[near:] for text in texts])
     if not all(rest.startswith(context) for rest in rests):
         return None
     encoded = [start + rest[len(context) :] for rest in rests]
     return encoded if encoded[-1] == _whole(tokenizer, texts[-1]) else None
 
 
-@lru_cache(maxsize=2)
-def _encoded_start(tokenizer: Tokenizer, text: str) -> tuple[Packed, Packed]:
-    """With its end alone. Batch after batch has the same."""
-    return _whole(tokenizer, text), _whole(tokenizer, text[-_CONTEXT:])
+def _before_one_ending(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Packed]:
+    """What all of them have behind a last control token, such as the opening of the answer's turn, is encoded once."""
+    last = texts[-1] if len(texts) > _FEW else ""
+    for start, end in tokenizer.controls(last, len(last) - _LONGEST_ENDING, len(last)):
+        if end < len(last) and all(map(methodcaller("endswith", last[start:]), texts)):
+            control, ending = (_encoded_once(tokenizer, last[start:stop]) for stop in (end, len(last)))
+            heads = _encode_distinct(tokenizer, [text[: end - len(last)] for text in texts])
+            encoded = [head + ending[len(control) :] for head in heads if head.endswith(control)]
+            if len(encoded) == len(texts) and encoded[-1] == _whole(tokenizer, last):
+                return encoded
+            break
+    return _encode_distinct(tokenizer, texts)
+
+
+@lru_cache(maxsize=8)
+def _encoded_once(tokenizer: Tokenizer, text: str) -> Packed:
+    """Batch after batch has the same start and ending."""
+    return _whole(tokenizer, text)
 
 
 def _whole(tokenizer: Tokenizer, text: str) -> Packed:

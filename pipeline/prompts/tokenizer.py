@@ -52,6 +52,10 @@ class Tokenizer(ABC):
         """An escaped prompt as its texts, unescaped, with the control token between each two."""
         return [self.unescape(piece) for piece in re.split(f"({self._control.pattern})", text)]
 
+    def controls(self, text: str, start: int, end: int) -> list[tuple[int, int]]:
+        """The span of each control token in that part of an escaped prompt. No token reaches across one."""
+        return [found.span() for found in self._control.finditer(text, max(0, start), end)]
+
     def encode(self, text: str) -> list[int]:
         return self.encode_many([text])[0]
 

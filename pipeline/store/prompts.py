@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from prefixflow.pipeline.planning.drafts import Draft
-from prefixflow.pipeline.prompts.encoding import shared_length
+from prefixflow.pipeline.prompts.encoding import common_beginning
 from prefixflow.pipeline.prompts.tokenizer import Tokenizer
 from prefixflow.pipeline.records import Origin, schema_of
 from prefixflow.pipeline.store.durable import durable
@@ -48,7 +48,7 @@ def read_prompts(work: Path, row: int) -> list[dict[str, Any]]:
 
 
 def _table(origins: Sequence[Origin], escaped: Sequence[str]) -> pa.Table:
-    opening = escaped[0][: shared_length(min(escaped), max(escaped))]
+    opening = common_beginning(escaped)
     opening = opening[: opening.rfind("\n") + 1]  # Never inside the mark of an escape.
     rests = [Tokenizer.unescape(text[len(opening) :]) for text in escaped]
     same = pa.DictionaryArray.from_arrays(

@@ -161,8 +161,11 @@ class Template:
         """`values` has each of `names`. Raises `RowError`, or `JobError` if it is past a limit row after row."""
         if self._fixed is not None:
             return self._fixed
-        if self.names and self._pieces and all(isinstance(values[name], str) for name in self.names):
-            return "".join([values[text] if is_name else text for text, is_name in self._pieces])
+        if self.names and self._pieces:
+            try:
+                return "".join([values[text] if is_name else text for text, is_name in self._pieces])
+            except TypeError:  # A value is not text.
+                pass
         begin_rendering()
         try:
             marked = {name: self._marked(name, values[name]) for name in self.names}

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from decimal import Decimal
 from functools import partialmethod
 from typing import Any, NoReturn
@@ -21,8 +21,8 @@ def is_untyped(field: "pa.Field[Any]") -> bool:
     return _MARK in (field.metadata or {})
 
 
-def as_untyped(cells: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    return cells | {name: Untyped(cells[name]) for name in names if cells.get(name) is not None}
+def as_untyped(cells: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return cells | {name: Untyped(cells[name]) for name in names if cells.get(name) is not None} if names else cells
 
 
 class Untyped(str):

@@ -60,6 +60,19 @@ def test_texts_with_one_long_start(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("start", ["", SENTENCES[0] * 4 + f" {TURN_END} user "])
+def test_texts_with_one_ending(kind, start, monkeypatch):
+    source, tokenizer = load(kind)
+    seen, encode_many = [], tokenizer.encode_many
+    monkeypatch.setattr(tokenizer, "encode_many", lambda texts: seen.extend(texts) or encode_many(texts))
+    for seed, behind in enumerate(["\nanswer\n", " answer", "answer ", f"answer{TURN_END} a"]):
+        texts = [start + text[:200] + TURN_END + behind for text in family(random.Random(seed), CONTROLS)]
+        expected = source(texts, add_special_tokens=False).input_ids
+        assert [unpacked(tokens).tolist() for tokens in encode_shared(tokenizer, texts)] == expected, seed
+    assert sum(f"{TURN_END}\nanswer" in text for text in seen) < 5 or TURN_END not in source.all_special_tokens
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_escaped_control_tokens_get_the_tokens_of_plain_text(kind):
     source, tokenizer = load(kind)
     for seed in range(10):
