@@ -8,7 +8,6 @@ from pathlib import Path
 from prefixflow.pipeline.backends.backend import Backend
 from prefixflow.pipeline.backends.engine.backend import EngineBackend
 from prefixflow.pipeline.backends.engine.checkpoint import Checkpoint
-from prefixflow.pipeline.backends.server.backend import ServerBackend
 from prefixflow.pipeline.errors import JobError
 from prefixflow.pipeline.job.options import Options
 from prefixflow.pipeline.job.semantic import OWN_MODEL
@@ -66,6 +65,8 @@ def choose_backends(
             raise JobError("the job has no model: pass --model with a hub name or a folder, or set the 'model' key")
         own = job.model_copy(update=_OF_THE_JOBS_MODEL) if own_name else job
         if server:
+            from prefixflow.pipeline.backends.server.backend import ServerBackend  # With its HTTP client.
+
             _check_for_server(own, options)
             return ServerBackend(with_date(name, date), server, own, options, date)
         if own_name or is_own_model:

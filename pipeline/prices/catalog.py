@@ -7,11 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
-from genai_prices.data_snapshot import get_snapshot
-from genai_prices.types import ModelInfo, ModelPrice, TieredPrices
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
@@ -19,6 +17,9 @@ from prefixflow.engine.step import Indices
 from prefixflow.pipeline.errors import JobError, suggestion
 from prefixflow.pipeline.job.yaml_file import parse_yaml
 from prefixflow.pipeline.validation import Settings, explain, user_path
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, ModelPrice
 
 _HOSTS_PARTS = re.compile(r"^.*/|^([a-z]+\.)+|-\d{4}-?\d\d-?\d\d|-v\d:\d$|:batch$")
 """What a host adds to a model's id, as in `global.anthropic.claude-haiku-4-5-20251001-v1:0`."""
@@ -99,6 +100,8 @@ def _load_price(name: str, start: datetime.datetime) -> Price:
     if Path(name).suffix.lower() in (".yaml", ".yml", ".json"):
         return _from_file(name)
     provider_id, _, model_id = name.partition(":")
+    from genai_prices.data_snapshot import get_snapshot  # Most runs price nothing.
+
     providers = {provider.id: provider for provider in get_snapshot().providers}
     if not model_id or "," in name:
         raise JobError(
@@ -146,7 +149,7 @@ def _on_record(table: str, provider: str, model: str) -> list[dict[str, Any]]:
 
 
 def _billed_hour(
-    model: ModelInfo, start: datetime.datetime, cheap_weekends: bool
+    model: "ModelInfo", start: datetime.datetime, cheap_weekends: bool
 ) -> tuple[datetime.datetime, list[str]]:
     """The time whose rates hold for a job that starts at `start`, and a note if another hour's would differ."""
     start = start.astimezone(datetime.UTC)
@@ -162,7 +165,7 @@ def _billed_hour(
     return billed, [note]
 
 
-def _rules(provider: str, model: str, rates: ModelPrice) -> tuple[CacheRules | None, str]:
+def _rules(provider: str, model: str, rates: "ModelPrice") -> tuple[CacheRules | None, str]:
     if rates.cache_read_mtok is None:
         return None, "no price for cached tokens is known"
     for rule in _on_record("rule", provider, model):
@@ -172,9 +175,11 @@ def _rules(provider: str, model: str, rates: ModelPrice) -> tuple[CacheRules | N
     return assumed, "assumed: this model's cache rules are not on record"
 
 
-def _tiers(rates: ModelPrice) -> list[Tier]:
+def _tiers(rates: "ModelPrice") -> list[Tier]:
     plain = rates.input_mtok
     given = [plain, rates.output_mtok or 0, rates.cache_read_mtok, rates.cache_write_mtok]
+    from genai_prices.types import TieredPrices
+
     each: list[Any] = [plain if rate is None else rate for rate in given]
     starts = {tier.start for rate in each if isinstance(rate, TieredPrices) for tier in rate.tiers}
 

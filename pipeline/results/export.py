@@ -20,9 +20,6 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.csv
-from xlsxwriter import Workbook
-from xlsxwriter.exceptions import FileCreateError
-from xlsxwriter.utility import xl_rowcol_to_cell
 
 from prefixflow.pipeline.job.options import ExportFormat
 from prefixflow.pipeline.progress import counting
@@ -143,6 +140,9 @@ def _csv_text(value: Any) -> Any:
 
 
 def _write_xlsx(source: Source, file: BinaryIO) -> None:
+    from xlsxwriter import Workbook
+    from xlsxwriter.exceptions import FileCreateError
+
     with TemporaryDirectory(prefix="prefixflow-export-", ignore_cleanup_errors=True) as scratch:
         book = Workbook(file, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
         sheets = _Sheets(book, source.schema.names)
@@ -181,6 +181,8 @@ class _Sheets:
 
     def add_aids(self, found_columns: Mapping[str, str]) -> None:
         """Filters, and a color on each value whose other column says that it was not found."""
+        from xlsxwriter.utility import xl_rowcol_to_cell
+
         names, sheets = self._names[:SHEET_COLUMNS], self._book.worksheets()
         red = self._book.add_format({"bg_color": "#FFC7CE", "font_color": "#9C0006"})
         for sheet in sheets:

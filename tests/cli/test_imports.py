@@ -17,6 +17,9 @@ def test_what_loads_no_weights_imports_no_torch_and_sees_a_changed_model(prefixf
     assert prefixflow("run", table, "--model", model, "--no-prefect", "--kv-memory", "4MB").status == 0
     planned = json.loads(prefixflow("plan", table, "--model", model, "--json", "--show", 1).out)
     assert json.loads(command("plan", "--json", "--show", "1")) == planned
+    [file] = tmp_path.rglob("models/*/tokenizer.json")
+    file.write_text(file.read_text().replace("<|im_end|>", "<|im_fin|>"))
+    assert json.loads(command("plan", "--json", "--show", "1")) == planned
     assert "by known answers" in command("run", "-o", "again", "--no-prefect")
     save_model(model, window=8)
     assert json.loads(command("plan", "--json"))["failed_rows"] == 2

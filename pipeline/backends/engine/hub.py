@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,10 @@ def find_commit(name: str, revision: str | None, options: Mapping[str, Any]) -> 
         if is_offline_mode() or options.get("local_files_only"):
             return Path(config).parent.name, False
         url = hf_hub_url(name, "config.json", revision=revision)
-        return get_hf_file_metadata(url, options.get("token"), _PATIENCE_SECONDS).commit_hash, False
+        with ThreadPoolExecutor(1) as thread:
+            asking = thread.submit(get_hf_file_metadata, url, options.get("token"), _PATIENCE_SECONDS)
+            import_module("transformers")  # It is needed next, and takes longer than the hub's answer.
+            return asking.result().commit_hash, False
     except (HfHubHTTPError, ValueError):  # It has answered, or the name is wrong. Loading says what that means.
         return None, False
     except Exception as error:  # The HTTP client has a kind for each way of failing.

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import platform
+import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,14 +12,12 @@ from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
-
-import tokenizers
 
 from prefixflow.engine.child import Child, ChildDied
 from prefixflow.engine.footprint import Footprint
 from prefixflow.pipeline.backends.engine.inspection import Facts, Question, inspect
-from prefixflow.pipeline.store.durable import durable
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -36,16 +35,15 @@ def remembered(
     machine = platform.node(), _cards(), [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "TRITON_INTERPRET")]
     libraries = [sys.prefix, *map(version, ("prefixflow", "torch", "transformers", "tokenizers"))]
     key = json.dumps([_VERSION, asdict(asked) | {"model_options": options}, versions, machine, libraries], default=str)
-    file = cache / "models" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
-    with suppress(Exception):  # It is missing or damaged, and the tokenizers library raises nothing more particular.
-        return _restored(json.loads(file.read_bytes()))
+    folder = cache / "models" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    if found := _restored(folder):
+        return found
     if apart:
         with suppress(ChildDied, OSError), Child() as child:
-            if stored := child.call(partial(_inspected, asked)):
-                _store(file, stored, asked, versions)
-                return _restored(stored)
-    found = inspect(asked)
-    _store(file, _as_stored(*found), asked, versions)
+            child.call(partial(_inspect_into, folder, asked, versions[0]))
+        if found := _restored(folder):
+            return found
+    _store(folder, *(found := inspect(asked)), asked, versions[0])
     return found
 
 
@@ -53,44 +51,53 @@ def _cards() -> list[str]:
     return sorted(str(path) for pattern in ("nvidia*", "kfd", "dxg") for path in Path("/dev").glob(pattern))
 
 
-def _inspected(asked: Question) -> dict[str, Any] | None:
-    return _as_stored(*inspect(asked))
+def _inspect_into(folder: Path, asked: Question, commit: str | None) -> None:
+    _store(folder, *inspect(asked), asked, commit)
 
 
-def _as_stored(facts: Facts, tokenizer: "PreTrainedTokenizerFast") -> dict[str, Any] | None:
-    """None unless it comes back the same."""
-    keys = {"chat_template": tokenizer.chat_template, **tokenizer.special_tokens_map}
-    with suppress(Exception):  # A tokenizer may have parts in Python.
-        stored = {"facts": asdict(facts), "keys": keys, "tokenizer": tokenizer.backend_tokenizer.to_str()}
-        copy = _restored(stored)[1]
-        is_same = (
-            copy.backend_tokenizer.to_str() == stored["tokenizer"]
-            and copy.special_tokens_map == tokenizer.special_tokens_map
-        )
-        if is_same and type(copy).apply_chat_template is type(tokenizer).apply_chat_template:
-            return stored
+def _restored(folder: Path) -> tuple[Facts, "PreTrainedTokenizerFast"] | None:
+    """None if it is missing or damaged."""
+    with suppress(Exception):  # The tokenizers library raises nothing more particular.
+        stored, file = json.loads((folder / "facts.json").read_bytes()), folder / "tokenizer.json"
+        if stored["checksum"] == _checksum(stored["facts"], stored["keys"], file):
+            from transformers import PreTrainedTokenizerFast
+
+            facts = Facts(**stored["facts"] | {"footprint": Footprint(**stored["facts"]["footprint"])})
+            return facts, PreTrainedTokenizerFast(tokenizer_file=str(file), **stored["keys"])
     return None
 
 
-def _restored(stored: dict[str, Any]) -> tuple[Facts, "PreTrainedTokenizerFast"]:
-    from transformers import PreTrainedTokenizerFast
-
-    facts = Facts(**stored["facts"] | {"footprint": Footprint(**stored["facts"]["footprint"])})
-    return facts, PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer.from_str(stored["tokenizer"]), **stored["keys"]
-    )
+def _checksum(facts: dict[str, Any], keys: dict[str, Any], tokenizer: Path) -> str:
+    return hashlib.sha256(json.dumps([facts, keys]).encode() + tokenizer.read_bytes()).hexdigest()
 
 
-def _store(file: Path, stored: dict[str, Any] | None, asked: Question, versions: Sequence[str | None]) -> None:
-    if stored is None or stored["facts"]["commit"] not in (None, versions[0]):
-        return
+def _store(
+    folder: Path, facts: Facts, tokenizer: "PreTrainedTokenizerFast", asked: Question, commit: str | None
+) -> None:
+    """Only what comes back the same is kept. Otherwise the next command inspects the model again."""
     # A card whose driver is broken today must be looked for again tomorrow.
-    if stored["facts"]["device"] == "cpu" != asked.device and (_cards() or sys.platform == "win32"):
+    has_lost_card = facts.device == "cpu" != asked.device and (_cards() or sys.platform == "win32")
+    if has_lost_card or facts.commit not in (None, commit):
         return
-    with suppress(OSError):  # The next command inspects the model again.
-        for folder in (file.parent.parent, file.parent):
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-        with durable(file) as written:
-            written.write(json.dumps(stored).encode())
-        for old in sorted(file.parent.glob("*.json"), key=lambda path: path.stat().st_mtime)[:-_MOST]:
-            old.unlink()
+    with suppress(Exception):  # The cache may be read-only, and a tokenizer may have parts in Python.
+        for each in (folder.parent.parent, folder.parent):
+            each.mkdir(0o700, parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+            (new := Path(scratch, "new")).mkdir()
+            tokenizer.backend_tokenizer.save(str(file := new / "tokenizer.json"), pretty=False)
+            own, keys = asdict(facts), {"chat_template": tokenizer.chat_template, **tokenizer.special_tokens_map}
+            stored = {"format_version": _VERSION, "facts": own, "keys": keys, "checksum": _checksum(own, keys, file)}
+            (new / "facts.json").write_text(json.dumps(stored))
+            if (restored := _restored(new)) and _is_same(restored[1], tokenizer):
+                shutil.rmtree(folder, ignore_errors=True)
+                new.rename(folder)
+        for old in sorted(folder.parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-_MOST]:
+            shutil.rmtree(old)
+
+
+def _is_same(copy: "PreTrainedTokenizerFast", tokenizer: "PreTrainedTokenizerFast") -> bool:
+    return (
+        copy.backend_tokenizer.to_str() == tokenizer.backend_tokenizer.to_str()
+        and copy.special_tokens_map == tokenizer.special_tokens_map
+        and type(copy).apply_chat_template is type(tokenizer).apply_chat_template
+    )

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 from prefixflow.pipeline.answers.decoding import Decoding
@@ -13,11 +14,9 @@ from prefixflow.pipeline.tasks.finding.terms import terms
 
 _SUPPORTED = 0.6
 """The share of a statement's own words, beyond the question's, that its source must have."""
-_FRAMING = frozenset(
-    terms(
-        "according answer based text document passage question mentioned mentions states stated provided says yes "
-        "above find extract quote identify give many much briefly"
-    )
+_FRAMING = (
+    "according answer based text document passage question mentioned mentions states stated provided says yes "
+    "above find extract quote identify give many much briefly"
 )
 """Words with which a model wraps an answer, and a prompt asks for one."""
 _REFUSAL = re.compile(
@@ -27,8 +26,13 @@ _REFUSAL = re.compile(
 )
 
 
+@cache
+def _framing() -> frozenset[str]:
+    return frozenset(terms(_FRAMING))
+
+
 def subject_of(question: str) -> set[str]:
-    return set(terms(question)) - _FRAMING
+    return set(terms(question)) - _framing()
 
 
 def is_refusal(statement: str, source: str) -> bool:
