@@ -114,7 +114,10 @@ def save_model(tokenizer: Any, folder: Path) -> None:
 
 
 def trial(tokenizer_name: str, case: str, rows: int) -> dict[str, Any]:
-    """Processor seconds for `rows` further rows: a run of that many more, less a run of few, after one to warm up."""
+    """Processor seconds for `rows` further rows: the difference between two runs, after one to warm up.
+
+    With 4,000 or more, both are past the first rows, which the warnings about a job look at.
+    """
     draws, tokenizer = random.Random(0), AutoTokenizer.from_pretrained(tokenizer_name)
     task, answers = task_and_answers(case, draws)
     system, model = " ".join(draws.choices(_WORDS, k=_SYSTEM_WORDS)), FreeModel(tokenizer, answers)
@@ -124,7 +127,7 @@ def trial(tokenizer_name: str, case: str, rows: int) -> dict[str, Any]:
     seconds = []
     with TemporaryDirectory() as folder:
         save_model(tokenizer, Path(folder, "model"))
-        for number, size in enumerate((_FEW, _FEW, _FEW + rows)):
+        for number, size in enumerate((_FEW, rows // 2, rows // 2 + rows)):
             texts = [" ".join(draws.choices(_WORDS, k=draws.randint(8, 24))) for _ in range(size)]
             pq.write_table(pa.table({"text": texts}), table := f"{folder}/rows.parquet")
             job = Job(

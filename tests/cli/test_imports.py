@@ -1,7 +1,9 @@
 import json
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.tiny import save_model
 
@@ -17,7 +19,7 @@ def test_what_loads_no_weights_imports_no_torch_and_sees_a_changed_model(prefixf
     assert prefixflow("run", table, "--model", model, "--no-prefect", "--kv-memory", "4MB").status == 0
     planned = json.loads(prefixflow("plan", table, "--model", model, "--json", "--show", 1).out)
     assert json.loads(command("plan", "--json", "--show", "1")) == planned
-    [file] = tmp_path.rglob("models/*/tokenizer.json")
+    [file] = Path(os.environ["XDG_CACHE_HOME"]).rglob("models/*/tokenizer.json")
     file.write_text(file.read_text().replace("<|im_end|>", "<|im_fin|>"))
     assert json.loads(command("plan", "--json", "--show", "1")) == planned
     assert "by known answers" in command("run", "-o", "again", "--no-prefect")
