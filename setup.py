@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 from setuptools import Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 NATIVE = Path("engine/native")
@@ -30,4 +31,11 @@ class Platform(Distribution):
         return CAN_BUILD
 
 
-setup(cmdclass={"build_py": WithKernels}, distclass=Platform)
+class ForAnyPython(bdist_wheel):
+    """The kernels are loaded with ctypes."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(cmdclass={"build_py": WithKernels, "bdist_wheel": ForAnyPython}, distclass=Platform)

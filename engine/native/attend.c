@@ -53,7 +53,7 @@ INLINE void attend_chunk(const Attention *a, Tile *tile, int64_t slot, int64_t c
             UNROLLED (int v = 0; v < vectors; v++) sums[row][v] = splat(0);
         Ahead ahead = {(const char *)(values + key * value_size), ROWS * sizeof(float)};
         multiply(sums, (Rows){keys + key * key_size, count - key, key_size, 1}, &tile->queries[0][first], key_size,
-                 ahead, vectors, false);
+                 ahead, ROWS, vectors, false);
         UNROLLED (int row = 0; row < ROWS; row++)
             UNROLLED (int v = 0; v < vectors; v++) weights[key + row][v] = sums[row][v];
     }
@@ -85,7 +85,8 @@ INLINE void attend_chunk(const Attention *a, Tile *tile, int64_t slot, int64_t c
         UNROLLED (int row = 0; row < ROWS; row++)
             UNROLLED (int v = 0; v < vectors; v++) sums[row][v] = mixed[row][first + v] * kept[v];
         Ahead ahead = {(const char *)(a->keys + next * key_size + part * count), ROWS * sizeof(float)};
-        multiply(sums, (Rows){values + part, value_size - part, 1, value_size}, weights, count, ahead, vectors, false);
+        multiply(sums, (Rows){values + part, value_size - part, 1, value_size}, weights, count, ahead, ROWS,
+                 vectors, false);
         /* Other lanes stay as they were, so that one request's overflow cannot reach its neighbor as 0 * NaN. */
         UNROLLED (int row = 0; row < ROWS; row++)
             UNROLLED (int v = 0; v < vectors; v++)

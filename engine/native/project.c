@@ -56,29 +56,33 @@ INLINE void finish(const floats sums[VECTORS], float *row, int64_t panel, int64_
     }
 }
 
-/* Up to BLOCK_TILES * ROWS rows by one panel. */
-INLINE void project_block(const Weights *weights, int64_t panel, Rows in, float *out, int64_t out_stride,
+/* Up to BLOCK_TILES tiles by one panel. The rows are dealt evenly, so that no tile multiplies many that are missing. */
+INLINE void project_block(const Weights *weights, int64_t panel, Rows in, int tiles, float *out, int64_t out_stride,
                           const bool is_halved) {
-    const int64_t inputs = weights->inputs, step = PANEL * (is_halved ? 2 : 4), tiles = (in.count + ROWS - 1) / ROWS;
+    const int64_t inputs = weights->inputs, step = PANEL * (is_halved ? 2 : 4);
+    const int least = in.count / tiles, taller = in.count % tiles;
     const floats *bias = (const floats *)weights->bias + panel * VECTORS;
     floats unfinished[BLOCK_TILES][ROWS][VECTORS] ALIGNED;
     for (int64_t from = 0; from < inputs; from += DEPTH) {
         const int64_t depth = MIN(DEPTH, inputs - from);
         const char *part = (const char *)weights->panels + (panel * inputs + from) * step;
         for (int64_t tile = 0; tile < tiles; tile++) {
-            Rows left = {in.first + tile * ROWS * in.row_stride + from, in.count - tile * ROWS, in.row_stride, 1};
+            const int64_t first = tile * least + MIN(tile, taller);
+            Rows left = {in.first + first * in.row_stride + from, least + (tile < taller), in.row_stride, 1};
             /* The tiles fetch the next weights between them, so memory is read while the arithmetic runs. */
             int64_t share = MIN(CACHE_LINE, (step + tiles - 1) / tiles);
             Ahead ahead = {part + depth * (step + tile * share), share};
             floats sums[ROWS][VECTORS];
             UNROLLED (int row = 0; row < ROWS; row++)
                 UNROLLED (int v = 0; v < VECTORS; v++) sums[row][v] = from ? unfinished[tile][row][v] : bias[v];
-            multiply(sums, left, part, depth, ahead, VECTORS, is_halved);
+            if (left.count == ROWS) multiply(sums, left, part, depth, ahead, ROWS, VECTORS, is_halved);
+            else if (left.count == ROWS - 1) multiply(sums, left, part, depth, ahead, ROWS - 1, VECTORS, is_halved);
+            else multiply(sums, left, part, depth, ahead, ROWS - 2, VECTORS, is_halved);
             UNROLLED (int row = 0; row < ROWS; row++)
                 if (from + depth < inputs) {
                     UNROLLED (int v = 0; v < VECTORS; v++) unfinished[tile][row][v] = sums[row][v];
                 } else if (row < left.count) {
-                    finish(sums[row], out + (tile * ROWS + row) * out_stride, panel, weights->ending);
+                    finish(sums[row], out + (first + row) * out_stride, panel, weights->ending);
                 }
         }
     }
@@ -101,11 +105,12 @@ void project(const Weights *weights, const float *in, int64_t in_stride, float *
             const int64_t before = tiles * block / blocks, size = tiles * (block + 1) / blocks - before;
             const int64_t stop = MIN(end - before * panels, size * panels);
             for (int64_t at = MAX(start - before * panels, 0), taken; at < stop; at += taken) {
-                const int64_t panel = at / size, first = (before + at % size) * ROWS;
+                const int64_t panel = at / size, tile = before + at % size, first = count * tile / tiles;
                 taken = MIN(stop - at, size - at % size);
-                Rows rows = {in + first * in_stride, MIN(taken * ROWS, count - first), in_stride, 1};
-                if (weights->is_halved) project_block(weights, panel, rows, out + first * out_stride, out_stride, true);
-                else project_block(weights, panel, rows, out + first * out_stride, out_stride, false);
+                Rows rows = {in + first * in_stride, count * (tile + taken) / tiles - first, in_stride, 1};
+                float *own_out = out + first * out_stride;
+                if (weights->is_halved) project_block(weights, panel, rows, taken, own_out, out_stride, true);
+                else project_block(weights, panel, rows, taken, own_out, out_stride, false);
             }
         }
     }

@@ -82,14 +82,14 @@ typedef struct {
     int64_t stride;
 } Ahead;
 
-/* sums[row] += left[row][k] * panel[k] for each k below depth, on the first `vectors` of the panel's rows.
+/* sums[row] += left[row][k] * panel[k] for each k below depth, in `height` rows of so many `vectors`.
  *
  * A halved panel holds only the upper 16 bits of each number, two vectors in one. Missing rows repeat the last.
  */
 INLINE void multiply(floats sums[ROWS][VECTORS], Rows left, const void *panel, int64_t depth, Ahead ahead,
-                     const int vectors, const bool is_halved) {
+                     const int height, const int vectors, const bool is_halved) {
     const float *rows[ROWS];
-    UNROLLED (int row = 0; row < ROWS; row++) rows[row] = left.first + MIN(row, left.count - 1) * left.row_stride;
+    UNROLLED (int row = 0; row < height; row++) rows[row] = left.first + MIN(row, left.count - 1) * left.row_stride;
     const bits *stored = panel;
     for (int64_t k = 0; k < depth; k++, stored += is_halved ? VECTORS / 2 : VECTORS) {
         __builtin_prefetch(ahead.from + k * ahead.stride, 0, 2);
@@ -99,7 +99,7 @@ INLINE void multiply(floats sums[ROWS][VECTORS], Rows left, const void *panel, i
             else if (v % 2) right[v] = (floats)(stored[v / 2] & 0xFFFF0000);
             else right[v] = (floats)(stored[v / 2] << 16);
         }
-        UNROLLED (int row = 0; row < ROWS; row++) {
+        UNROLLED (int row = 0; row < height; row++) {
             floats factor = splat(rows[row][k * left.column_stride]);
             UNROLLED (int v = 0; v < vectors; v++) sums[row][v] += factor * right[v];
         }
