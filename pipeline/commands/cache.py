@@ -6,6 +6,7 @@ from typing import Any
 
 from prefixflow.pipeline.caches import upkeep
 from prefixflow.pipeline.caches.database import FILE_NAME, Database, cache_folder
+from prefixflow.pipeline.caches.model_memos import forget_models
 from prefixflow.pipeline.errors import JobError, RunError
 from prefixflow.pipeline.job.caching import duration_seconds
 from prefixflow.pipeline.job.options import Options
@@ -36,6 +37,8 @@ def prune_cache(cache_dir: str | None, cache_size: str | None, unused_for: str |
 
 def clear_cache(cache_dir: str | None, tenant: str | None, model: str | None) -> int | None:
     """The number of entries removed, or None if the cache was damaged and has been removed whole."""
+    if (tenant, model) == (None, None):
+        forget_models(cache_folder(Options.of(cache_dir=cache_dir).cache_dir), keep=0)
     if (database := _open(cache_dir)) is None:
         return 0
     folder = model and str(user_path(model).resolve())

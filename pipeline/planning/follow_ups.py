@@ -71,8 +71,9 @@ def with_their_dependents(requests: list[Request], drafts: Mapping[int, Draft]) 
     """A source that puts off a row's requests if what its waiting tasks need is already known.
 
     No follow-up is made from a stored answer, so those tasks would compute the row's document again in the next round.
+    Notes are never put off: all of one task's must be in one round.
     """
     held = {request.row for request in requests if request.hold}
     running = {request.order for request in requests}
     rows = {draft.origin.row for order, draft in drafts.items() if draft.hold and order not in running} - held
-    return [Answer(*request.origin(), is_waiting=True) for request in requests if request.row in rows]
+    return [Answer(*each.origin(), is_waiting=True) for each in requests if each.row in rows and each.stage == "answer"]

@@ -20,8 +20,13 @@ def test_what_loads_no_weights_imports_no_torch_and_sees_a_changed_model(prefixf
     planned = json.loads(prefixflow("plan", table, "--model", model, "--json", "--show", 1).out)
     assert json.loads(command("plan", "--json", "--show", "1")) == planned
     [file] = Path(os.environ["XDG_CACHE_HOME"]).rglob("models/*/tokenizer.json")
+    own = [file.parents[1] / f"my-model-{number}" for number in range(20)]
+    for folder in own:
+        folder.mkdir()
     file.write_text(file.read_text().replace("<|im_end|>", "<|im_fin|>"))
     assert json.loads(command("plan", "--json", "--show", "1")) == planned
     assert "by known answers" in command("run", "-o", "again", "--no-prefect")
     save_model(model, window=8)
     assert json.loads(command("plan", "--json"))["failed_rows"] == 2
+    assert prefixflow("cache", "clear").status == 0
+    assert set(file.parents[1].iterdir()) == set(own)

@@ -18,11 +18,12 @@ from typing import TYPE_CHECKING, Any
 from prefixflow.engine.child import Child, ChildDied
 from prefixflow.engine.footprint import Footprint
 from prefixflow.pipeline.backends.engine.inspection import Facts, Question, inspect
+from prefixflow.pipeline.caches.model_memos import FACTS, forget_models, memo_folder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-_VERSION, _MOST = 1, 16
+_VERSION = 1
 
 
 def remembered(
@@ -35,7 +36,7 @@ def remembered(
     machine = platform.node(), _cards(), [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "TRITON_INTERPRET")]
     libraries = [sys.prefix, *map(version, ("prefixflow", "torch", "transformers", "tokenizers"))]
     key = json.dumps([_VERSION, asdict(asked) | {"model_options": options}, versions, machine, libraries], default=str)
-    folder = cache / "models" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    folder = memo_folder(cache, hashlib.sha256(key.encode()).hexdigest())
     if found := _restored(folder):
         return found
     if apart:
@@ -58,7 +59,7 @@ def _inspect_into(folder: Path, asked: Question, commit: str | None) -> None:
 def _restored(folder: Path) -> tuple[Facts, "PreTrainedTokenizerFast"] | None:
     """None if it is missing or damaged."""
     with suppress(Exception):  # The tokenizers library raises nothing more particular.
-        stored, file = json.loads((folder / "facts.json").read_bytes()), folder / "tokenizer.json"
+        stored, file = json.loads((folder / FACTS).read_bytes()), folder / "tokenizer.json"
         if stored["checksum"] == _checksum(stored["facts"], stored["keys"], file):
             from transformers import PreTrainedTokenizerFast
 
@@ -87,12 +88,11 @@ def _store(
             tokenizer.backend_tokenizer.save(str(file := new / "tokenizer.json"), pretty=False)
             own, keys = asdict(facts), {"chat_template": tokenizer.chat_template, **tokenizer.special_tokens_map}
             stored = {"format_version": _VERSION, "facts": own, "keys": keys, "checksum": _checksum(own, keys, file)}
-            (new / "facts.json").write_text(json.dumps(stored))
+            (new / FACTS).write_text(json.dumps(stored))
             if (restored := _restored(new)) and _is_same(restored[1], tokenizer):
                 shutil.rmtree(folder, ignore_errors=True)
                 new.rename(folder)
-        for old in sorted(folder.parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-_MOST]:
-            shutil.rmtree(old)
+        forget_models(folder.parent.parent)
 
 
 def _is_same(copy: "PreTrainedTokenizerFast", tokenizer: "PreTrainedTokenizerFast") -> bool:

@@ -219,3 +219,20 @@ def test_a_document_is_computed_once_when_a_shard_would_end_between_two_parents(
     whole, cut = run(job), run(job, shard_rows=1)
     assert cut.summary["computed_tokens"] == whole.summary["computed_tokens"]
     assert cut.results["why"].equals(whole.results["why"])
+
+
+def test_no_note_is_lost_beside_a_stored_answer_that_a_task_waits_for(job_of, run):
+    keys = {"max_context": 250, "max_tokens": 4, "long_documents": "truncate", "truncate_keep": "head"}
+    notes = {"prompt": "Summarize it.", "long_documents": "map_reduce"}
+    text = "".join(f"The river runs past mill {number}. " for number in range(40))
+
+    def chunks(ending, cache):
+        result = run(
+            job_of([{"text": text + ending}], keys, kind=KIND, why="Why {{ kind }}?", notes=notes), cache=cache
+        )
+        return result.ledger.filter(stage="map").select("chunk_start", "text", "cache")
+
+    chunks("It is red.", "all")
+    edited = chunks("It is old.", "all")
+    assert edited.drop("cache").equals(chunks("It is old.", "prefix").drop("cache"))
+    assert "exact" in edited["cache"] and edited["cache"][-1] != "exact"
