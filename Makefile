@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL ?= $(BIN)/pip install
-PYTEST_OPTIONS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
+# Three even on two cores, since many tests wait for a server.
+PYTEST_OPTIONS ?= --numprocesses 3 --dist loadfile
 EXTRAS := adapters,anthropic,dev,documents,embeddings,openai,postgres,ray
 INSTALLED := .venv/.installed
 OLDEST := build/oldest

@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import tempfile
@@ -27,6 +28,10 @@ def pytest_configure(config):
     environment.setenv("DO_NOT_TRACK", "1")
     environment.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # A Ray started by this process stays on loopback.
     environment.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every library is imported by now, and a full collection over them takes half a second.
 
 
 def _is_above_the_engine(item):

@@ -21,7 +21,7 @@ jobs:
           cache-dependency-path: |
             pyproject.toml
             constraints.txt
-      - run: .ci/run
+      - run: THOROUGH=1 .ci/run
       - name: Beside mistral-common, which changes the tokenizer that transformers picks
         run: |
           .venv/bin/pip install --constraint constraints.txt mistral-common

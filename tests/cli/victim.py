@@ -1,6 +1,5 @@
-"""The command in a real process, forked from one that has done the slow imports."""
+"""The command in a real process, with faults at chosen moments."""
 
-import multiprocessing
 import os
 import resource
 import signal
@@ -8,21 +7,11 @@ import sys
 import threading
 from pathlib import Path
 
-_SLOW_IMPORTS = [
-    "prefixflow.cli.outcome",
-    "prefixflow.pipeline.run.steps",
-    "prefixflow.engine.engine",
-    "transformers.models.llama.modeling_llama",
-    "transformers.models.auto.tokenization_auto",
-]
+from tests.forks import fork
 
 
 def start(log: Path, *arguments, **faults):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_SLOW_IMPORTS)
-    process = context.Process(target=_command, args=(log, list(map(str, arguments))), kwargs=faults)
-    process.start()
-    return process
+    return fork(_command, log, list(map(str, arguments)), **faults)
 
 
 def _command(log, arguments, at=None, times=1, delay=0.0, send=signal.SIGKILL, largest_file=None):

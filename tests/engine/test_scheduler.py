@@ -11,8 +11,9 @@ from prefixflow.engine.decoding.labels import LabelScores, LabelSearch, LabelTri
 from prefixflow.engine.decoding.text import TextDecoder
 from prefixflow.engine.scheduler import Scheduler
 from tests.engine.workloads import RandomFeeds, least_computed, random_labels, random_prompts
+from tests.trials import trials
 
-SEEDS = range(60)
+SEEDS = range(trials(20, 60))
 END = 4
 
 
@@ -167,7 +168,7 @@ def test_answers_that_grow_wait_or_are_preempted_stay_the_same(options, ahead, m
     monkeypatch.setattr(running, "FIRST_ROOM", 1)
     preempted, unseat = [], running.Running.unseat
     monkeypatch.setattr(running.Running, "unseat", lambda row: (preempted.append(row), unseat(row)))
-    for seed in range(150):
+    for seed in range(trials(40, 150)):
         run = Run(seed, ahead=ahead, spare=(3, 10), **options)
         for prompt, decoder, completion in zip(run.prompts, run.decoders, run.completions, strict=True):
             assert completion.error is None
@@ -243,7 +244,7 @@ def test_long_answers_in_a_full_pool_run_little_twice_and_only_what_cannot_fit_f
 
 
 def test_each_token_of_the_tree_is_computed_once_however_small_the_pool():
-    for seed in range(150):
+    for seed in range(trials(40, 150)):
         run = Run(seed, ahead=seed % 2)
         assert sum(done.computed_tokens for done in run.completions) == least_computed(run.prompts), seed
 

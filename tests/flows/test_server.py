@@ -32,8 +32,8 @@ def start(tmp_path, home, scratch):
     started = []
 
     def start(*command: object, stdout: int = subprocess.DEVNULL, **variables: str) -> subprocess.Popen[str]:
-        environment = {name: os.environ[name] for name in ("PATH", "CUDA_VISIBLE_DEVICES")}
-        environment |= {"PREFECT_HOME": str(home), "TMPDIR": str(scratch)} | variables
+        environment = {name: os.environ[name] for name in ("PATH", "CUDA_VISIBLE_DEVICES", "TORCH_HOME")}
+        environment |= {"PREFECT_HOME": str(home), "TMPDIR": str(scratch), "OMP_NUM_THREADS": "1"} | variables
         process = subprocess.Popen(
             [*map(str, command)],
             cwd=tmp_path,

@@ -21,6 +21,7 @@ from tests.engine.oracle import (
 from tests.engine.workloads import least_computed, random_prompts
 from tests.families import FAMILIES
 from tests.tiny import build_model
+from tests.trials import trials
 
 MIXED_LAYERS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 ARCHITECTURES = {
@@ -58,7 +59,7 @@ def check_random_tree(model, seed, fuse, forward, attention="portable"):
 def test_logits_and_greedy_tokens_equal_transformers_on_random_trees(architecture, forward, device):
     model = build_model(architecture, **ARCHITECTURES[architecture]).to(device)
     fuse = forward == "fused" or architecture not in FUSED
-    for trial in range(4):
+    for trial in range(trials(2, 4)):
         attention = "native" if device == "cpu" and trial % 2 else "portable"
         check_random_tree(model, f"{architecture} {trial}", fuse, forward, attention)
 

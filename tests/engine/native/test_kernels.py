@@ -22,6 +22,7 @@ from tests.engine.attention.trees import random_layer, random_step
 from tests.engine.oracle import assert_matches_transformers
 from tests.engine.workloads import random_prompts
 from tests.tiny import build_model
+from tests.trials import trials
 
 NARROWER = ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else []
 LAYERS = {
@@ -96,7 +97,7 @@ def test_the_gate_holds_over_the_whole_range():
 @pytest.mark.parametrize("layer", LAYERS)
 def test_attention_equals_the_reference_on_random_trees(layer):
     heads, shape, settings = LAYERS[layer]
-    for trial in range(4):
+    for trial in range(trials(2, 4)):
         torch.set_num_threads(1 + trial % 3)
         step, filled = random_step(random.Random(f"{layer} {trial}"))
         queries, kv = random_layer(step, filled, shape, torch.float32, "cpu", heads)

@@ -7,8 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from prefixflow.pipeline import Job, run_job
-
-KILLS = 20
+from tests.trials import trials
 
 
 def test_a_kill_leaves_the_old_table_or_the_new_and_the_same_command_finishes(target, tmp_path):
@@ -39,7 +38,7 @@ def test_a_kill_leaves_the_old_table_or_the_new_and_the_same_command_finishes(ta
     command = [sys.executable, Path(__file__).with_name("victim.py")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as victim:
         seconds, version = float(die(0, 0)), 1
-        while kills < KILLS:
+        while kills < trials(4, 20):
             before = target.read()
             if survived := die(version, rng.uniform(0.3, 1.05) * seconds):
                 seconds = float(survived)

@@ -10,6 +10,7 @@ from prefixflow.pipeline import JobError, Session, compare_job, plan_job
 from tests.pipeline.publishing.conftest import QUOTED
 from tests.postgres import execute
 from tests.tiny import SENTENCES
+from tests.trials import trials
 
 WORDS, LABELS = " ".join(SENTENCES[1:5]).split(), ["a", "b", "c"]
 TASKS = {
@@ -44,7 +45,7 @@ def night(make_job, session, tmp_path):
 @pytest.mark.parametrize("mode", ["replace", "merge"])
 def test_after_each_random_night_the_table_is_that_of_a_fresh_run(night, target, tmp_path, mode):
     rng, rows, corrections, before, file = random.Random(mode + target.kind), {}, {}, {}, tmp_path / "corrections.csv"
-    for date in range(6):
+    for date in range(trials(4, 6)):
         old, new_keys = dict(rows), range(10 * date, 10 * date + rng.randint(2, 5))
         edited = rng.sample(sorted(rows), len(rows) // 4)
         rows |= {key: None if rng.random() < 0.1 else " ".join(rng.choices(WORDS, k=4)) for key in [*new_keys, *edited]}

@@ -49,29 +49,20 @@ def test_two_workers_answer_as_one_and_compute_hardly_more(ray_processes, job, r
     assert two.summary["device_seconds"] > two.summary["seconds"]["engine"] + two.summary["seconds"]["load"]
 
 
-def test_two_workers_think_as_one(ray_processes, make_job, run, tmp_path):
+def test_two_workers_load_the_adapter_think_and_follow_up_as_one(ray_processes, make_job, run, tmp_path):
     model = save_model(tmp_path / "model", tokenizer=build_tokenizer(chat_template=ALWAYS_THINKS))
-    task = {"prompt": "Part {{ number }}?", "labels": ["yes", "no"], "thinking": 5, "temperature": 1}
-    job = make_job({"number": list(range(16))}, model=model, tasks={"kind": task})
-    one, two = (run(job, workers=workers).ledger["text", "reasoning", "reasoning_tokens"] for workers in (1, 2))
-    assert two.equals(one) and one["reasoning"].n_unique() > 8
-
-
-def test_two_workers_follow_up_on_their_own_documents(ray_processes, make_job, run):
     tasks = {
-        "kind": {"prompt": "Which?", "labels": ["a", "b"]},
+        "kind": {"prompt": "Which?", "labels": ["a", "b"], "thinking": 5, "temperature": 1},
         "checks": {"for_each": ["Who", "Why"], "prompt": "{{ item }} is {{ kind }}?"},
     }
-    job = make_job([{"text": f"{seed} {report(4, seed=seed)}"} for seed in range(32)], document="text", tasks=tasks)
-    one, two = run(job), run(job, workers=2)
-    assert two.results["kind", "checks"].equals(one.results["kind", "checks"]) and two.summary["workers"] == 2
+    rows = [{"text": f"{seed} {report(6, seed=seed)}"} for seed in range(32)]
+    job = make_job(rows, model=model, document="text", tasks=tasks)
+    tuned = job.model_copy(update={"adapter": str(save_adapter(model, tmp_path / "lora"))})
+    base, one, two = run(job), run(tuned), run(tuned, workers=2)
+    answers = ["text", "reasoning", "reasoning_tokens"]
+    assert two.ledger[answers].equals(one.ledger[answers]) and not one.ledger[answers].equals(base.ledger[answers])
+    assert one.ledger["reasoning"].n_unique() > 8 and two.summary["workers"] == 2
     assert two.summary["computed_tokens"] <= 1.05 * one.summary["computed_tokens"] < 0.5 * one.summary["prompt_tokens"]
-
-
-def test_each_worker_loads_the_adapter(ray_processes, job, run, tiny_model, tmp_path):
-    tuned = job.model_copy(update={"adapter": str(save_adapter(tiny_model, tmp_path / "lora"))})
-    base, one, two = run(job, limit=40), run(tuned, limit=40), run(tuned, limit=40, workers=2, shard_rows=10)
-    assert two.results["gist"].equals(one.results["gist"]) and not one.results["gist"].equals(base.results["gist"])
 
 
 def test_killed_worker_loses_nothing(ray_processes, job, run, monkeypatch, caplog):

@@ -1,6 +1,5 @@
 import json
 import logging
-import multiprocessing
 import random
 import subprocess
 import sys
@@ -10,8 +9,10 @@ import polars as pl
 import pytest
 
 from prefixflow.pipeline import CostError, JobError, RunError, plan_job, run_job
+from tests.forks import fork
 from tests.impatient import run_impatiently
 from tests.stand_ins import FAULTS, KEY, Refusal, plain_answer
+from tests.trials import trials
 
 _IMPATIENT_COMMAND = """
 import sys
@@ -25,7 +26,7 @@ finally:
 """
 
 
-def test_a_tenth_of_replies_failing_and_ten_kills_lose_no_row_and_no_dollar(serve, questions, tmp_path):
+def test_a_tenth_of_replies_failing_and_kills_lose_no_row_and_no_dollar(serve, questions, tmp_path):
     stand_in, keys = serve(server={"concurrency": 4}, fault_share=0.1)
     job = questions(keys, documents=40, each=10, words=100)
     job.input.write_parquet(tmp_path / "rows.parquet")
@@ -33,13 +34,11 @@ def test_a_tenth_of_replies_failing_and_ten_kills_lose_no_row_and_no_dollar(serv
     (tmp_path / "job.yaml").write_text(json.dumps(settings))
     command = [sys.executable, "-c", _IMPATIENT_COMMAND, "run", "job.yaml", "-o", "run"]
     command += ["--no-prefect", "--cache", "prefix"]
-    forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload(["prefixflow.pipeline.commands.run"])
-    for kill_at in sorted(random.Random(0).sample(range(5, 380, 15), 10)):
+    kills = trials(4, 10)
+    for kill_at in sorted(random.Random(0).sample(range(5, 380, 15), kills)):
         is_due = threading.Event()
         stand_in.on_call = lambda *_, at=kill_at, due=is_due: due.set() if stand_in.counts["billed"] >= at else None
-        process = forks.Process(target=run_impatiently, args=(tmp_path / "job.yaml", tmp_path / "run"))
-        process.start()
+        process = fork(run_impatiently, tmp_path / "job.yaml", tmp_path / "run")
         assert is_due.wait(120)
         process.kill()
         process.join()
@@ -51,7 +50,7 @@ def test_a_tenth_of_replies_failing_and_ten_kills_lose_no_row_and_no_dollar(serv
     assert results["answer"].to_list() == [plain_answer(question, None) for question in job.input["question"]]
     assert len(pl.read_parquet(tmp_path / "run/ledger.parquet")) == 400
     lost = counts["timeout"] + counts["cut"] + counts["not JSON"]
-    assert 400 + lost <= counts["billed"] <= 400 + lost + 10 * 4
+    assert 400 + lost <= counts["billed"] <= 400 + lost + kills * 4
     assert results["usd"].null_count() == summary["server"]["replies_without_usage"] > 0
     assert results["usd"].sum() == pytest.approx(summary["usd"])
     assert summary["usd"] < stand_in.usd <= summary["server"]["usd_at_most"]
