@@ -19,9 +19,9 @@ class WithKernels(build_py):
     def run(self) -> None:
         super().run()
         targets = RECIPE["TARGETS"].get(platform.machine(), {}) if CAN_BUILD and not self.editable_mode else {}
-        for capability, architecture in targets.items():
+        for capability, flags in targets.items():
             built = Path(self.build_lib, "prefixflow", NATIVE, RECIPE["shipped_name"](capability))
-            command = ["cc", *RECIPE["FLAGS"], f"-march={architecture}", *RECIPE["linking"](built)]
+            command = ["cc", *RECIPE["FLAGS"], *flags, *RECIPE["linking"](built)]
             if subprocess.run(command, check=False).returncode:
                 self.warn(f"the wheel has no kernels for {capability}")
 

@@ -27,7 +27,7 @@ def chart(report: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "title": {
             "text": "Engine seconds: less is better",
-            "subtitle": [f"{report['model']}, float32, medians of {report['repeats']}", report["hardware"]],
+            "subtitle": [f"{report['model']}, medians of {report['repeats']}", report["hardware"]],
             "anchor": "start",
         },
         "data": {"values": list(bars(report))},

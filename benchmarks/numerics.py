@@ -199,7 +199,9 @@ def main() -> None:
 
     def samples(tokens: Indices) -> dict[str, Sample]:
         whole = Sample(tokens, prefix=64, rows=4, suffix=24)
-        return {"portable": whole, "triton": whole if device.type == "cuda" else Sample(tokens, 16, 2, 9)}
+        if device.type == "cuda":
+            return {"portable": whole, "triton": whole}
+        return {"portable": whole, "native": whole, "triton": Sample(tokens, 16, 2, 9)}
 
     print(f"Errors of bfloat16 log-probabilities against float32, over the {LIKELIEST} likeliest tokens")
     numbers = samples(np.random.default_rng(0).integers(512, size=160))

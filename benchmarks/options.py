@@ -13,7 +13,7 @@ _USUAL_SHAPES = ("2082x1,22x128:8", "690x6,17x15:16", "24x1,188x32:32", "500x1,3
 def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.throughput",
-        description="Time prefixflow beside its peers on the same token ids, in float32 on the CPU. "
+        description="Time prefixflow beside its peers on the same token ids, on the CPU. "
         "Without a table or a shape, it makes four workloads from a seed.",
     )
     add = parser.add_argument
@@ -32,6 +32,7 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
         help="the length of a shape's answers, and the limit for rows without `max_tokens` (default: %(default)s)",
     )
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or folder (default: %(default)s)")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32", help="for all contenders (default: %(default)s)")
     add("--random-weights", action="store_true", help="read only the model's config; --model may be a config.json")
     add("--vllm", type=Path, metavar="PYTHON", help="a Python that has vLLM, to time it eager and compiled")
     add(

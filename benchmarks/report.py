@@ -18,6 +18,7 @@ A sample decodes in smaller batches than the whole would, so extrapolation overs
 @dataclass(frozen=True, slots=True)
 class Report:
     model: str
+    """With its dtype."""
     hardware: str
     versions: dict[str, str]
     repeats: int
@@ -26,7 +27,7 @@ class Report:
 
     def as_text(self) -> str:
         lines = [
-            f"Model     {self.model}, float32, greedy",
+            f"Model     {self.model}, greedy",
             f"Hardware  {self.hardware}",
             f"Software  {', '.join(f'{name} {version}' for name, version in self.versions.items())}",
             f"Ceiling   {self.ceiling.flops_per_second / 1e9:,.0f} GFLOP/s ({self.ceiling.kernel})",

@@ -59,21 +59,21 @@ def _benchmark(options: Namespace) -> Report:
                 versions["vLLM"] = peer.version()
                 contenders.append(peer)
         # Measured around every race, so that one slow spell of the machine cannot lower it.
-        ceiling, races = measure_ceiling(), []
+        ceiling, races = measure_ceiling(model.dtype), []
         for workload in workloads:
             races.append(run_race(model, workload, contenders, options.repeats, options.sample_tokens))
-            ceiling = max(ceiling, measure_ceiling())
+            ceiling = max(ceiling, measure_ceiling(model.dtype))
     name = f"{options.model} with random weights" if options.random_weights else options.model
-    return Report(name, describe_hardware(), versions, options.repeats, ceiling, races)
+    return Report(f"{name}, {options.dtype}", describe_hardware(), versions, options.repeats, ceiling, races)
 
 
 def _model(options: Namespace) -> PreTrainedModel:
     if not options.random_weights:
-        return load_model(options.model, None, torch.device("cpu"), torch.float32)
+        return load_model(options.model, None, torch.device("cpu"), options.dtype)
     torch.manual_seed(0)
     config = load_config(options.model, None)
     stored = config.dtype or torch.float32
-    model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, options.dtype))
     for weight in model.parameters():  # The numbers that a checkpoint with this config could hold.
         weight.data.copy_(weight.data.to(stored))
     model.eval()
@@ -100,7 +100,9 @@ def _start_vllm(
     # The window is part of the key of vLLM's compile cache, so it goes up in steps.
     window = -(-max(workload.window for workload in workloads) // _VLLM_WINDOW_STEP) * _VLLM_WINDOW_STEP
     window = min(window, context_window(model.config) or window)
-    return stack.enter_context(closing(VllmPeer(mode, options.vllm, weights, window, options.kv_gib)))
+    return stack.enter_context(
+        closing(VllmPeer(mode, options.vllm, weights, window, options.kv_gib, dtype=options.dtype))
+    )
 
 
 if __name__ == "__main__":

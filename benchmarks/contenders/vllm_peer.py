@@ -39,14 +39,22 @@ class VllmPeer:
     shares_prefixes = True
 
     def __init__(
-        self, mode: str, python: Path, model: str, window: int, kv_gib: int, *, tokenizer: bool = False
+        self,
+        mode: str,
+        python: Path,
+        model: str,
+        window: int,
+        kv_gib: int,
+        *,
+        dtype: str = "float32",
+        tokenizer: bool = False,
     ) -> None:
         """Only `run_constrained` needs the model's tokenizer."""
         self.name = mode
-        settings = {"model": model, "max_model_len": window, "skip_tokenizer_init": not tokenizer, **MODES[mode]}
+        settings = {"model": model, "dtype": dtype, "max_model_len": window, "skip_tokenizer_init": not tokenizer}
         try:
             self._process = subprocess.Popen(
-                [python, _WORKER, json.dumps(settings)],
+                [python, _WORKER, json.dumps(settings | MODES[mode])],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=_environment(kv_gib),

@@ -18,7 +18,6 @@ def serve(settings: dict[str, Any]) -> None:
     os.dup2(2, 1)
     vllm = import_module("vllm")
     llm = vllm.LLM(
-        dtype="float32",
         enable_prefix_caching=True,
         generation_config="vllm",
         use_tqdm_on_load=False,

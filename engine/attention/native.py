@@ -1,4 +1,4 @@
-"""The back end for float32 on a CPU: `native/attend.c`."""
+"""The back end for float32 and bfloat16 on a CPU: `native/attend.c`."""
 
 import ctypes
 
@@ -21,6 +21,7 @@ class _Attention(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("rows", "positions", "blocks")),
         *((name, ctypes.c_int64) for name in ("row_count", "block_count", "query_stride", "heads", "kv_heads")),
         *((name, ctypes.c_int64) for name in ("key_size", "value_size", "capacity", "window", "is_chunked")),
+        ("is_bfloat16", ctypes.c_int64),
         *((name, ctypes.c_float) for name in ("scale", "softcap")),
     )
 
@@ -37,7 +38,7 @@ class NativeAttention:
     def __call__(self, queries: Tensor, kv: LayerKV, scoring: Scoring) -> Tensor:
         out = floats(*queries.shape[:2], kv.values.shape[2])
         self.into(out, queries.float().contiguous(), queries.shape[1], kv, scoring)
-        return out
+        return out.to(queries.dtype)
 
     def into(
         self, out: Tensor, queries: Tensor, heads: int, kv: LayerKV, scoring: Scoring, rows: Indices | None = None
@@ -51,6 +52,6 @@ class NativeAttention:
             *(array.ctypes.data for array in (rows, self._positions, self._blocks)),
             *(len(rows), len(self._blocks), queries.stride(0), heads, kv_heads),
             *(key_size, kv.values.shape[2], capacity, min(scoring.window or _NO_WINDOW, _NO_WINDOW)),
-            *(scoring.is_chunked, scoring.scale, scoring.softcap or 0),
+            *(scoring.is_chunked, kv.keys.dtype == torch.bfloat16, scoring.scale, scoring.softcap or 0),
         )
         kernels().attend(ctypes.byref(call), torch.get_num_threads())

@@ -32,7 +32,7 @@ class _Room(NamedTuple):
 
 
 class NativeModel:
-    """For a float32 model on a CPU that `can_fuse`. Its logits are overwritten by the next step."""
+    """For a model on a CPU that `can_fuse`. Its activations are float32, and the next step overwrites its logits."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         stock: Any = model
@@ -89,7 +89,7 @@ class _Stream:
             *(out.data_ptr(), out.stride(0), self.query_heads, kv_heads, size),
             *(map(ctypes.byref, norms) if norms else (None, None)),
             *(tensor.data_ptr() for tensor in (*self.rotation, self.slots, kv.keys, kv.values)),
-            *(capacity, len(out), torch.get_num_threads()),
+            *(capacity, kv.keys.dtype == torch.bfloat16, len(out), torch.get_num_threads()),
         )
         return out
 

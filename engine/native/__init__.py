@@ -1,1 +1,1 @@
-"""Float32 kernels for the CPU, in C, compiled for the machine at first use."""
+"""Kernels for the CPU, in C, compiled for the machine at first use."""

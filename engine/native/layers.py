@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from prefixflow.engine.native.library import kernels
 
+_Numbers = np.ndarray[Any, np.dtype[np.float32]]
+
 
 class Ending(IntEnum):
     """What a product does with its results. The structures and numbers here are those of the C files."""
@@ -21,6 +23,14 @@ class Ending(IntEnum):
     """SwiGLU of two layers' results."""
     GELU_GATE = 3
     """GeGLU, with GELU in its tanh form."""
+
+
+class Layout(IntEnum):
+    """How a product's numbers are stored. `vectors.h` describes each."""
+
+    WHOLE = 0
+    HALVED = 1
+    PAIRED = 2
 
 
 def floats(*shape: int) -> Tensor:
@@ -43,31 +53,34 @@ class PackedLinear(ctypes.Structure):
     """Linear layers with one input, as one product.
 
     Weights that are all bfloat16 numbers are kept in 16 bits and widened as they are read, which changes no result.
+    If their dtype is bfloat16 and the processor has units for it, the inputs are rounded to it too.
     """
 
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("panels", "bias")),
-        *((name, ctypes.c_int64) for name in ("inputs", "panel_count", "is_halved", "ending")),
+        *((name, ctypes.c_int64) for name in ("words", "panel_count", "layout", "ending")),
     )
 
     def __init__(self, layers: Sequence[nn.Linear | Affine], ending: Ending = Ending.STORE) -> None:
-        native, threads, inputs = kernels(), torch.get_num_threads(), layers[0].weight.shape[1]
-        weights = [_numbers(layer.weight) for layer in layers]
+        native, threads, self._inputs = kernels(), torch.get_num_threads(), layers[0].weight.shape[1]
+        layout, weights = _as_words([layer.weight for layer in layers])
+        words = weights[0].shape[1]
         order = _order([len(weight) for weight in weights], ending)
         biases = [np.zeros(len(each.weight)) if each.bias is None else _numbers(each.bias) for each in layers]
-        is_halved = all(native.can_halve(weight.ctypes.data, weight.size, threads) for weight in weights)
         self._bias = np.concatenate(biases, dtype=np.float32)[order]
-        self._panels = floats(len(order) * inputs // (2 if is_halved else 1))
+        self._panels = floats(len(order) * words // (2 if layout == Layout.HALVED else 1))
         self.width = len(order) // (2 if ending >= Ending.GATE else 1)
         """What a row of results must have room for. Beyond the layers' own outputs it gets junk."""
         panel_count = len(order) // native.panel_width()
-        super().__init__(self._panels.data_ptr(), self._bias.ctypes.data, inputs, panel_count, is_halved, ending)
-        rows = np.concatenate([weight.ctypes.data + 4 * inputs * np.arange(len(weight)) for weight in weights])[order]
+        super().__init__(self._panels.data_ptr(), self._bias.ctypes.data, words, panel_count, layout, ending)
+        rows = np.concatenate([weight.ctypes.data + 4 * words * np.arange(len(weight)) for weight in weights])[order]
         native.pack(ctypes.byref(self), rows.ctypes.data, threads)
 
     def __call__(self, rows: Tensor, out: Tensor) -> None:
-        if rows.shape[1] < self.inputs or out.shape[1] < self.width:
+        if rows.shape[1] < self._inputs or out.shape[1] < self.width:
             raise ValueError("its layers differ in width")
+        if self.layout == Layout.PAIRED:
+            rows = _paired(rows[:, : self._inputs])
         ends = rows.data_ptr(), rows.stride(0), out.data_ptr(), out.stride(0)
         kernels().project(ctypes.byref(self), *ends, rows.shape[0], torch.get_num_threads())
 
@@ -85,7 +98,20 @@ class RmsNorm(ctypes.Structure):
         kernels().normalize(ctypes.byref(self), *ends, rows.shape[0], torch.get_num_threads())
 
 
-def _numbers(weight: Tensor) -> np.ndarray[Any, np.dtype[np.float32]]:
+def _as_words(weights: list[Tensor]) -> tuple[Layout, list[_Numbers]]:
+    native = kernels()
+    if native.can_pair() and all(each.dtype == torch.bfloat16 and each.shape[1] % 2 == 0 for each in weights):
+        return Layout.PAIRED, [_paired(weight.data).numpy() for weight in weights]
+    numbers = list(map(_numbers, weights))
+    is_halved = all(native.can_halve(each.ctypes.data, each.size, torch.get_num_threads()) for each in numbers)
+    return Layout.HALVED if is_halved else Layout.WHOLE, numbers
+
+
+def _paired(rows: Tensor) -> Tensor:
+    return rows.bfloat16().contiguous().flatten().view(torch.float32).view(len(rows), rows.shape[1] // 2)
+
+
+def _numbers(weight: Tensor) -> _Numbers:
     """Raises for an offloaded or quantized weight, whose own address would be null."""
     return weight.data.float().contiguous().numpy()
 

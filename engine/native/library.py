@@ -18,11 +18,12 @@ _POINTER, _NUMBER = ctypes.c_void_p, ctypes.c_int64
 _ARGUMENTS = {
     "lanes": "",
     "panel_width": "",
+    "can_pair": "",
     "can_halve": "pnn",
     "pack": "ppn",
     "project": "ppnpnnn",
     "normalize": "pppnnn",
-    "rotate_and_store": "pnnnnpppppppnnn",
+    "rotate_and_store": "pnnnnpppppppnnnn",
     "attend": "pn",
     "pick": "pn",
 }
@@ -35,7 +36,9 @@ def kernels() -> ctypes.CDLL:
     try:
         path = build(os.environ.get("CC") or "cc")
     except OSError:
-        names = map(shipped_name, (torch.backends.cpu.get_cpu_capability(), "DEFAULT"))
+        capability = torch.backends.cpu.get_cpu_capability()
+        units = "_BF16" if torch.cpu.get_capabilities().get("avx512_bf16") else ""
+        names = map(shipped_name, (capability + units, capability, "DEFAULT"))
         if not (shipped := [SOURCES / name for name in names if (SOURCES / name).exists()]):
             raise
         path = shipped[0]

@@ -9,12 +9,14 @@ enum { DEPTH = 2048, BLOCK_TILES = 24 };
 typedef struct {
     const void *panels;
     const float *bias;
-    int64_t inputs, panel_count, is_halved, ending;
+    int64_t words, panel_count, layout, ending; /* A row of inputs has so many words. */
 } Weights;
 
 int64_t lanes(void) { return LANES; }
 
 int64_t panel_width(void) { return PANEL; }
+
+int64_t can_pair(void) { return CAN_PAIR; }
 
 /* Whether all are bfloat16 numbers, as those of most checkpoints are. */
 int64_t can_halve(const uint32_t *numbers, int64_t count, int64_t threads) {
@@ -26,15 +28,15 @@ int64_t can_halve(const uint32_t *numbers, int64_t count, int64_t threads) {
 
 /* `sources` has the address of each output's row of weights. */
 void pack(const Weights *weights, const uint32_t *const *sources, int64_t threads) {
-    const int64_t inputs = weights->inputs, width = weights->is_halved ? PANEL / 2 : PANEL;
+    const int64_t words = weights->words, width = weights->layout == HALVED ? PANEL / 2 : PANEL;
 #pragma omp parallel for num_threads(threads)
     for (int64_t panel = 0; panel < weights->panel_count; panel++) {
         const uint32_t *const *rows = sources + panel * PANEL;
-        uint32_t *out = (uint32_t *)weights->panels + panel * inputs * width;
-        for (int64_t k = 0; k < inputs; k++)
+        uint32_t *out = (uint32_t *)weights->panels + panel * words * width;
+        for (int64_t k = 0; k < words; k++)
             for (int i = 0; i < width; i++) {
                 int low = i + i / LANES * LANES;
-                *out++ = weights->is_halved ? rows[low][k] >> 16 | rows[low + LANES][k] : rows[i][k];
+                *out++ = weights->layout == HALVED ? rows[low][k] >> 16 | rows[low + LANES][k] : rows[i][k];
             }
     }
 }
@@ -58,14 +60,14 @@ INLINE void finish(const floats sums[VECTORS], float *row, int64_t panel, int64_
 
 /* Up to BLOCK_TILES tiles by one panel. The rows are dealt evenly, so that no tile multiplies many that are missing. */
 INLINE void project_block(const Weights *weights, int64_t panel, Rows in, int tiles, float *out, int64_t out_stride,
-                          const bool is_halved) {
-    const int64_t inputs = weights->inputs, step = PANEL * (is_halved ? 2 : 4);
+                          const Layout layout) {
+    const int64_t words = weights->words, step = PANEL * (layout == HALVED ? 2 : 4);
     const int least = in.count / tiles, taller = in.count % tiles;
     const floats *bias = (const floats *)weights->bias + panel * VECTORS;
     floats unfinished[BLOCK_TILES][ROWS][VECTORS] ALIGNED;
-    for (int64_t from = 0; from < inputs; from += DEPTH) {
-        const int64_t depth = MIN(DEPTH, inputs - from);
-        const char *part = (const char *)weights->panels + (panel * inputs + from) * step;
+    for (int64_t from = 0; from < words; from += DEPTH) {
+        const int64_t depth = MIN(DEPTH, words - from);
+        const char *part = (const char *)weights->panels + (panel * words + from) * step;
         for (int64_t tile = 0; tile < tiles; tile++) {
             const int64_t first = tile * least + MIN(tile, taller);
             Rows left = {in.first + first * in.row_stride + from, least + (tile < taller), in.row_stride, 1};
@@ -75,11 +77,11 @@ INLINE void project_block(const Weights *weights, int64_t panel, Rows in, int ti
             floats sums[ROWS][VECTORS];
             UNROLLED (int row = 0; row < ROWS; row++)
                 UNROLLED (int v = 0; v < VECTORS; v++) sums[row][v] = from ? unfinished[tile][row][v] : bias[v];
-            if (left.count == ROWS) multiply(sums, left, part, depth, ahead, ROWS, VECTORS, is_halved);
-            else if (left.count == ROWS - 1) multiply(sums, left, part, depth, ahead, ROWS - 1, VECTORS, is_halved);
-            else multiply(sums, left, part, depth, ahead, ROWS - 2, VECTORS, is_halved);
+            if (left.count == ROWS) multiply(sums, left, part, depth, ahead, ROWS, VECTORS, layout);
+            else if (left.count == ROWS - 1) multiply(sums, left, part, depth, ahead, ROWS - 1, VECTORS, layout);
+            else multiply(sums, left, part, depth, ahead, ROWS - 2, VECTORS, layout);
             UNROLLED (int row = 0; row < ROWS; row++)
-                if (from + depth < inputs) {
+                if (from + depth < words) {
                     UNROLLED (int v = 0; v < VECTORS; v++) unfinished[tile][row][v] = sums[row][v];
                 } else if (row < left.count) {
                     finish(sums[row], out + (first + row) * out_stride, panel, weights->ending);
@@ -95,7 +97,7 @@ INLINE void project_block(const Weights *weights, int64_t panel, Rows in, int ti
  */
 void project(const Weights *weights, const float *in, int64_t in_stride, float *out, int64_t out_stride, int64_t count,
              int64_t threads) {
-    const int64_t tiles = (count + ROWS - 1) / ROWS, panels = weights->panel_count;
+    const int64_t tiles = (count + ROWS - 1) / ROWS, panels = weights->panel_count, layout = weights->layout;
     const int64_t blocks = (tiles + BLOCK_TILES - 1) / BLOCK_TILES;
 #pragma omp parallel num_threads(threads)
     {
@@ -108,9 +110,10 @@ void project(const Weights *weights, const float *in, int64_t in_stride, float *
                 const int64_t panel = at / size, tile = before + at % size, first = count * tile / tiles;
                 taken = MIN(stop - at, size - at % size);
                 Rows rows = {in + first * in_stride, count * (tile + taken) / tiles - first, in_stride, 1};
-                float *own_out = out + first * out_stride;
-                if (weights->is_halved) project_block(weights, panel, rows, taken, own_out, out_stride, true);
-                else project_block(weights, panel, rows, taken, own_out, out_stride, false);
+                float *to = out + first * out_stride;
+                if (CAN_PAIR && layout == PAIRED) project_block(weights, panel, rows, taken, to, out_stride, PAIRED);
+                else if (layout == HALVED) project_block(weights, panel, rows, taken, to, out_stride, HALVED);
+                else project_block(weights, panel, rows, taken, to, out_stride, WHOLE);
             }
         }
     }

@@ -4,8 +4,15 @@ from pathlib import Path
 
 SOURCES = Path(__file__).parent
 FLAGS = ("-O3", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing")
-TARGETS = {"x86_64": {"AVX512": "x86-64-v4", "AVX2": "x86-64-v3"}, "aarch64": {"DEFAULT": "armv8-a"}}
-"""For a wheel, by machine and by PyTorch's name for a processor's capability."""
+TARGETS = {
+    "x86_64": {
+        "AVX512_BF16": ("-march=x86-64-v4", "-mavx512bf16"),
+        "AVX512": ("-march=x86-64-v4",),
+        "AVX2": ("-march=x86-64-v3",),
+    },
+    "aarch64": {"DEFAULT": ("-march=armv8-a",)},
+}
+"""A wheel's further flags, by machine and by PyTorch's name for a processor's capability."""
 
 
 def linking(library: Path) -> list[str]:

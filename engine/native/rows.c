@@ -35,11 +35,17 @@ static void rotate(float *head, const float *cos, const float *sin, int64_t half
     }
 }
 
+INLINE void store(const float *head, int64_t size, void *pool, int64_t place, bool is_bfloat16) {
+    if (!is_bfloat16) memcpy((float *)pool + place, head, size * sizeof(float));
+    else
+        for (int64_t i = 0; i < size; i++) ((uint16_t *)pool)[place + i] = narrowed(head[i]);
+}
+
 /* Each row of `heads` has a token's queries, keys and values. The pool is [KV heads, capacity, size]. */
 void rotate_and_store(float *heads, int64_t stride, int64_t query_heads, int64_t kv_heads, int64_t size,
                       const Norm *query_norm, const Norm *key_norm, const float *cos, const float *sin,
-                      const int64_t *slots, float *keys, float *values, int64_t capacity, int64_t count,
-                      int64_t threads) {
+                      const int64_t *slots, void *keys, void *values, int64_t capacity, int64_t is_bfloat16,
+                      int64_t count, int64_t threads) {
 #pragma omp parallel for num_threads(threads) if (count > PARALLEL_ROWS)
     for (int64_t token = 0; token < count; token++)
         for (int64_t index = 0; index < query_heads + kv_heads; index++) {
@@ -49,8 +55,8 @@ void rotate_and_store(float *heads, int64_t stride, int64_t query_heads, int64_t
             rotate(head, cos + token * size, sin + token * size, size / 2);
             if (index >= query_heads) {
                 const int64_t place = ((index - query_heads) * capacity + slots[token]) * size;
-                memcpy(keys + place, head, size * sizeof(float));
-                memcpy(values + place, head + kv_heads * size, size * sizeof(float));
+                store(head, size, keys, place, is_bfloat16);
+                store(head + kv_heads * size, size, values, place, is_bfloat16);
             }
         }
 }

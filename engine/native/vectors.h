@@ -70,6 +70,31 @@ INLINE floats power_of_two(floats x) {
 /* 1 / (1 + e^-x) */
 INLINE floats sigmoid(floats x) { return 1.0f / (1.0f + power_of_two(larger(splat(-87), x) * -LOG2_E)); }
 
+/* The nearest bfloat16 number. */
+INLINE uint16_t narrowed(float value) {
+    uint32_t raw;
+    __builtin_memcpy(&raw, &value, sizeof raw);
+    return value != value ? 0x7FC0 : (raw + 0x7FFF + (raw >> 16 & 1)) >> 16;
+}
+
+/* How a product's numbers lie in words of 32 bits.
+ *
+ * WHOLE: one float32 each. HALVED: the right side has only the upper 16 bits of each number, two vectors in one.
+ * PAIRED: both sides have the bfloat16 numbers of two steps, for a processor that multiplies those twice as fast.
+ */
+typedef enum { WHOLE, HALVED, PAIRED } Layout;
+
+#if defined(__AVX512BF16__)
+enum { CAN_PAIR = true };
+INLINE floats add_product(floats sum, floats a, floats b, const Layout layout) {
+    if (layout == PAIRED) return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+    return sum + a * b;
+}
+#else
+enum { CAN_PAIR = false };
+INLINE floats add_product(floats sum, floats a, floats b, const Layout layout) { return sum + a * b; }
+#endif
+
 /* Up to ROWS rows of a matrix, anywhere in memory. */
 typedef struct {
     const float *first;
@@ -84,24 +109,25 @@ typedef struct {
 
 /* sums[row] += left[row][k] * panel[k] for each k below depth, in `height` rows of so many `vectors`.
  *
- * A halved panel holds only the upper 16 bits of each number, two vectors in one. Missing rows repeat the last.
+ * Depth and strides count words. Missing rows repeat the last.
  */
 INLINE void multiply(floats sums[ROWS][VECTORS], Rows left, const void *panel, int64_t depth, Ahead ahead,
-                     const int height, const int vectors, const bool is_halved) {
-    const float *rows[ROWS];
-    UNROLLED (int row = 0; row < height; row++) rows[row] = left.first + MIN(row, left.count - 1) * left.row_stride;
+                     const int height, const int vectors, const Layout layout) {
+    const uint32_t *rows[ROWS];
+    UNROLLED (int row = 0; row < height; row++)
+        rows[row] = (const uint32_t *)left.first + MIN(row, left.count - 1) * left.row_stride;
     const bits *stored = panel;
-    for (int64_t k = 0; k < depth; k++, stored += is_halved ? VECTORS / 2 : VECTORS) {
+    for (int64_t k = 0; k < depth; k++, stored += layout == HALVED ? VECTORS / 2 : VECTORS) {
         __builtin_prefetch(ahead.from + k * ahead.stride, 0, 2);
         floats right[VECTORS];
         UNROLLED (int v = 0; v < vectors; v++) {
-            if (!is_halved) right[v] = (floats)stored[v];
+            if (layout != HALVED) right[v] = (floats)stored[v];
             else if (v % 2) right[v] = (floats)(stored[v / 2] & 0xFFFF0000);
             else right[v] = (floats)(stored[v / 2] << 16);
         }
         UNROLLED (int row = 0; row < height; row++) {
-            floats factor = splat(rows[row][k * left.column_stride]);
-            UNROLLED (int v = 0; v < vectors; v++) sums[row][v] += factor * right[v];
+            floats factor = (floats)(rows[row][k * left.column_stride] | (bits){0});
+            UNROLLED (int v = 0; v < vectors; v++) sums[row][v] = add_product(sums[row][v], factor, right[v], layout);
         }
     }
 }

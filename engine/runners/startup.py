@@ -39,6 +39,8 @@ logger = logging.getLogger(__name__)
 
 _TRITON_DEVICES = {"cuda"}
 """Where `auto` tries the kernels."""
+_MATRIX_UNITS = ("amx_bf16", "bf16")
+"""Intel's and ARM's. PyTorch's bfloat16 products use them, and the C kernels do not."""
 _PROBE_SLOTS = 32
 _NATIVE_KIND = LayerKind(1, LayerShape(1, 16, 16))
 
@@ -112,9 +114,11 @@ class Startup:
         return Setup(runner, eager.pool, attention, forward, capacity, size, max_tokens, eager, graphs, most_states)
 
     def _host_backend(self) -> Backend:
-        is_usable = self._device.type == "cpu" and self._dtype == torch.float32
+        is_usable = self._device.type == "cpu" and self._dtype in (torch.float32, torch.bfloat16)
         if self._attention == "native" and not is_usable:
-            raise EngineError("--attention native needs float32 on a CPU")
+            raise EngineError("--attention native needs float32 or bfloat16 on a CPU")
+        if self._attention == "auto" and self._dtype == torch.bfloat16:
+            is_usable &= not any(map(torch.cpu.get_capabilities().get, _MATRIX_UNITS))
         if is_usable and self._attention != "portable" and not self._tries_triton:
             with self._or_else("The CPU kernels cannot be used", "Going on without them, which is slower"):
                 # On its own, so that a miscompiled kernel is not taken for a model that cannot share.
@@ -130,7 +134,7 @@ class Startup:
                 return self._checked(NativeModel if is_native else FusedModel, backend)
         with self._or_else(f"{name} cannot share prefixes", "Requests run one at a time through transformers"):
             stock = self._checked(StockModel, backend)
-            if fuse and backend is NativeAttention and can_copy(self._source):
+            if fuse and backend is NativeAttention and self._dtype == torch.float32 and can_copy(self._source):
                 with self._or_else(f"The packed products cannot run {name}", "Using PyTorch's", is_asked_for=False):
                     return self._checked(lambda source: StockModel(packed_twin(source)), backend)
             return stock
@@ -154,10 +158,12 @@ class Startup:
     def _agrees_in_float32(self, model: Model) -> bool:
         """Tells rounding from a fault. Large key biases can make 16 bits as noisy as a lost prefix."""
         if self._dtype != torch.float32:
+            is_native = isinstance(model, NativeModel)  # Its products may round their inputs all the same.
             with suppress(RuntimeError), InFloat32():  # Quantized layers may take nothing but 16 bits.
                 pool = make_pool(_shapes(model), _PROBE_SLOTS, torch.float32, self._device)
-                runner = EagerRunner(model, pool, PortableAttention)
-                return self._probe.error(runner, self._probe.own_logits(self._source)) <= TOLERANCE[torch.float32]
+                runner = EagerRunner(model, pool, NativeAttention if is_native else PortableAttention)
+                error = self._probe.error(runner, self._probe.own_logits(self._source))
+                return error <= TOLERANCE[self._dtype if is_native else torch.float32]
         return False
 
     def _kernels(self, model: Model) -> dict[LayerKind, Kernel]:

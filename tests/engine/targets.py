@@ -19,11 +19,12 @@ _TIMES_OWN_ROUNDING = 3
 class Target:
     device: str
     dtype: torch.dtype
+    attention: str = "triton"
     graphs: bool = False
 
     def __str__(self) -> str:
-        way = [] if self.device == "cpu" else ["graphs" if self.graphs else "eager"]
-        return "-".join([self.device, str(self.dtype).removeprefix("torch."), *way])
+        way = self.attention if self.device == "cpu" else "graphs" if self.graphs else "eager"
+        return "-".join([self.device, str(self.dtype).removeprefix("torch."), way])
 
     @torch.no_grad()
     def place(self, reference: PreTrainedModel) -> "Subject":
@@ -51,8 +52,8 @@ class Subject:
     def engine(self, kv_memory: int = 2**20, **options) -> Engine:
         """On the target's own path: a fallback would pass every comparison, and test nothing of that path."""
         if self.target.device == "cpu":
-            engine = Engine(self.model, kv_memory=kv_memory, **options)
-            assert engine.attention == ("native" if self.target.dtype == torch.float32 else "portable")
+            engine = Engine(self.model, kv_memory=kv_memory, attention=self.target.attention, **options)
+            assert engine.attention == self.target.attention
             return engine
         engine = Engine(self.model, kv_memory=kv_memory, attention="triton", **options)
         assert engine.forward == ("graphs" if can_fuse(self.model) or can_split(self.model) else "stock")
@@ -72,6 +73,11 @@ def _without_graphs(step):
 
 _DTYPES = torch.float32, torch.bfloat16
 TARGETS = [
-    *(Target("cpu", dtype) for dtype in _DTYPES),
-    *(pytest.param(Target("cuda", dtype, way), marks=pytest.mark.gpu) for dtype in _DTYPES for way in (False, True)),
+    *(Target("cpu", dtype, "native") for dtype in _DTYPES),
+    Target("cpu", torch.bfloat16, "portable"),
+    *(
+        pytest.param(Target("cuda", dtype, graphs=way), marks=pytest.mark.gpu)
+        for dtype in _DTYPES
+        for way in (False, True)
+    ),
 ]

@@ -70,7 +70,20 @@ def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
     assert build("cc").stat().st_size == whole.stat().st_size
 
 
-def test_sixteen_bits_use_the_portable_back_end(llama, caplog):
-    assert Engine(llama.to(torch.bfloat16), kv_memory=2**20).attention == "portable" and not caplog.text
-    with pytest.raises(EngineError, match="needs float32 on a CPU"):
-        Engine(llama, attention="native")
+@pytest.mark.parametrize(
+    ("dtype", "units", "attention"),
+    [
+        (torch.bfloat16, {}, "native"),
+        (torch.bfloat16, {"amx_bf16": True}, "portable"),
+        (torch.float32, {"amx_bf16": True}, "native"),
+        (torch.float16, {}, "portable"),
+    ],
+)
+def test_the_back_end_follows_the_dtype_and_the_matrix_units(llama, caplog, monkeypatch, dtype, units, attention):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: units)
+    assert Engine(llama.to(dtype), kv_memory=2**20).attention == attention and not caplog.text
+
+
+def test_float16_is_refused(llama):
+    with pytest.raises(EngineError, match="needs float32 or bfloat16 on a CPU"):
+        Engine(llama.half(), attention="native")
