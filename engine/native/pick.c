@@ -124,13 +124,16 @@ INLINE int64_t find_best(const Row *row, float *best, float *copy) {
     return token;
 }
 
-static float log_sum_exp(const Row *plain, float best) {
+/* This row is in the cache by now, so the `next` is fetched meanwhile. */
+static float log_sum_exp(const Row *plain, float best, const float *next) {
     double total = 0;
     for (int64_t start = 0; start < plain->size; start += STRETCH) {
         floats sum = {0};
         int64_t at = start;
-        for (; at + LANES <= MIN(start + STRETCH, plain->size); at += LANES)
+        for (; at + LANES <= MIN(start + STRETCH, plain->size); at += LANES) {
+            __builtin_prefetch(next + at, 0, 2);
             sum += power_of_two((*(const floats *)(plain->logits + at) - best) * LOG2_E);
+        }
         if (at < MIN(start + STRETCH, plain->size)) sum += power_of_two((adjusted(plain, at, false) - best) * LOG2_E);
         total += lane_sum(sum);
     }
@@ -234,7 +237,8 @@ static int64_t sample(const Choice *choice, float *values, int64_t vocabulary, f
     double total = 0;
     for (int64_t group = 0; group < groups; group++) {
         floats sum = {0}, *x = (floats *)(values + group * GROUP);
-        for (int at = 0; choice->top_k && at < GROUP / LANES; at++) x[at] = choose(x[at] >= kth, x[at], splat(-INFINITY));
+        for (int at = 0; choice->top_k && at < GROUP / LANES; at++)
+            x[at] = choose(x[at] >= kth, x[at], splat(-INFINITY));
         UNROLLED (int at = 0; at < GROUP / LANES; at++) sum += x[at] = power_of_two((x[at] - best) * scale);
         total += masses[group] = lane_sum(sum);
     }
@@ -261,7 +265,7 @@ static void pick_row(const Picking *all, int64_t index, float *values, float *ma
     float best;
     int64_t token = -1;
     if (is_plain || choice.is_scored) token = find_best(&plain, &best, NULL);
-    if (choice.is_scored) all->normalizers[index] = token < 0 ? NAN : log_sum_exp(&plain, best);
+    if (choice.is_scored) all->normalizers[index] = token < 0 ? NAN : log_sum_exp(&plain, best, plain.logits + all->stride);
     if (!is_plain) token = find_best(&row, &best, choice.temperature ? values : NULL);
     all->picks[index] = token >= 0 && choice.temperature ? sample(&choice, values, row.size, best, masses) : token;
 }
