@@ -50,7 +50,7 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def choose_dtype(name: str | None, device: torch.device, config: PreTrainedConfig | None = None) -> torch.dtype:
-    """float32 on a CPU, where bfloat16 gains little without units for it; 16 bits on a GPU.
+    """float32 on a CPU, where bfloat16 is no faster without units for it; 16 bits on a GPU.
 
     Cards before Ampere only emulate bfloat16, so they get float16 unless the model of `config` overflows in it.
     """

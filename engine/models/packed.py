@@ -1,4 +1,4 @@
-"""A stock float32 model on the CPU's own kernels: a twin in which the layers that they cover are replaced."""
+"""A stock model on the CPU's own kernels: a twin in which the layers that they cover are replaced."""
 
 import copy
 import inspect
@@ -21,10 +21,12 @@ _SAME = 1e-5
 
 def packed_twin(model: PreTrainedModel) -> PreTrainedModel:
     """`model` stays as it is. The twin shares its other tensors, so weights that were packed are freed with it."""
+    head = model.get_output_embeddings()
+    output_layers = set() if head is None else set(head.modules())
 
     @cache
     def twin(module: nn.Module) -> Any:
-        if replacement := _replacement(module):
+        if replacement := _replacement(module, module in output_layers):
             return replacement
         copied = copy.copy(module)
         copied._modules = {name: None if child is None else twin(child) for name, child in module._modules.items()}
@@ -35,15 +37,16 @@ def packed_twin(model: PreTrainedModel) -> PreTrainedModel:
     return packed
 
 
-def _replacement(module: Any) -> nn.Module | None:
+def _replacement(module: Any, gives_logits: bool) -> nn.Module | None:
     if any(map(_is_hooked, module.modules())) or not all(map(_is_plain, module.parameters())):
         return None
     if type(module) is nn.Linear:
-        return _Linear(module)
+        return _Linear(module, gives_logits)
     # transformers' experts interface describes each stack of experts with these flags.
     if hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", False):
         return _Experts(module)
-    if len(inspect.signature(module.forward).parameters) == 1:
+    is_exact = all(weight.dtype == torch.float32 for weight in module.parameters())  # Else rounding hides what it does.
+    if is_exact and len(inspect.signature(module.forward).parameters) == 1:
         return _as_norm(module) or _as_gated(module)
     return None
 
@@ -81,12 +84,13 @@ def _is_hooked(module: nn.Module) -> bool:
 
 def _is_plain(weight: Tensor) -> bool:
     """False for a quantized or offloaded one."""
-    return type(weight) is nn.Parameter and weight.dtype == torch.float32 and weight.is_cpu
+    return type(weight) is nn.Parameter and weight.dtype in (torch.float32, torch.bfloat16) and weight.is_cpu
 
 
 class _Linear(nn.Module):
-    def __init__(self, layer: nn.Linear) -> None:
+    def __init__(self, layer: nn.Linear, gives_logits: bool) -> None:
         super().__init__()
+        self._gives_logits = gives_logits
         self.in_features, self.out_features, self.bias = layer.in_features, layer.out_features, layer.bias
         self._product, self._weight = PackedLinear([layer]), weakref.ref(layer.weight)
 
@@ -97,7 +101,8 @@ class _Linear(nn.Module):
         return self._kept
 
     def forward(self, rows: Tensor) -> Tensor:
-        return _through([self._product], rows, self.out_features)
+        product = _through([self._product], rows, self.out_features)
+        return product if self._gives_logits else product.to(rows.dtype)
 
 
 class _Gated(nn.Module):
@@ -109,7 +114,7 @@ class _Gated(nn.Module):
         self._width = layers[2].out_features
 
     def forward(self, rows: Tensor) -> Tensor:
-        return _through(self._products, rows, self._width)
+        return _through(self._products, rows, self._width).to(rows.dtype)
 
 
 def _through(products: list[PackedLinear], rows: Tensor, width: int) -> Tensor:
@@ -129,7 +134,7 @@ class _Norm(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         flat = rows.float().contiguous().view(rows.shape[:-1].numel(), self._norm.width)
         self._norm(flat, out := floats(*flat.shape))
-        return out.view(rows.shape)
+        return out.view(rows.shape).to(rows.dtype)
 
 
 class _Experts(nn.Module):
@@ -157,7 +162,7 @@ class _Experts(nn.Module):
             inner = self._activate(inner[:, : self._up_width])
         outputs, places = _grouped(self._downs, inner, counts), order.argsort().view(top_k_index.shape)
         mixed = embedding_bag(places, outputs, mode="sum", per_sample_weights=top_k_weights.float())
-        return mixed[:, : self._width].contiguous()
+        return mixed[:, : self._width].contiguous().to(hidden_states.dtype)
 
 
 def _stack(experts: Any, name: str) -> list[Affine]:

@@ -131,23 +131,24 @@ class Startup:
         if fuse and can_fuse(self._source):
             with self._or_else(f"The fused forward cannot run {name}", "Using the stock model", is_asked_for=False):
                 is_native = backend is NativeAttention and can_copy(self._source)
-                return self._checked(NativeModel if is_native else FusedModel, backend)
+                return self._checked(NativeModel if is_native else FusedModel, backend, is_packed=is_native)
         with self._or_else(f"{name} cannot share prefixes", "Requests run one at a time through transformers"):
             stock = self._checked(StockModel, backend)
-            if fuse and backend is NativeAttention and self._dtype == torch.float32 and can_copy(self._source):
+            if fuse and backend is NativeAttention and can_copy(self._source):
                 with self._or_else(f"The packed products cannot run {name}", "Using PyTorch's", is_asked_for=False):
-                    return self._checked(lambda source: StockModel(packed_twin(source)), backend)
+                    return self._checked(lambda source: StockModel(packed_twin(source)), backend, is_packed=True)
             return stock
         return None
 
-    def _checked(self, build: Callable[[PreTrainedModel], Model], backend: Backend) -> Model:
+    def _checked(self, build: Callable[[PreTrainedModel], Model], backend: Backend, is_packed: bool = False) -> Model:
         """Raises unless the model that is built gives transformers' logits."""
         expected = self._probe.own_logits(self._source)
         if self._dtype == torch.float16 and not expected.isfinite().all():
             raise EngineError(f"{type(self._source).__name__} overflows in float16: use --dtype bfloat16 or float32")
         model = build(self._source)
         error = self._probe.error(self._runner(model, backend, 0), expected)
-        if not (error <= TOLERANCE[self._probe.dtype] or (math.isfinite(error) and self._agrees_in_float32(model))):
+        is_near = error <= TOLERANCE[self._probe.dtype]
+        if not (is_near or (math.isfinite(error) and self._agrees_in_float32(model, is_packed))):
             raise ArithmeticError("its logits on a shared prefix differ from its own")
         if isinstance(model, StockModel) and model.mixers:  # A single token takes another way through them.
             probe = replace(self._probe, suffix=1)
@@ -155,15 +156,17 @@ class Startup:
         self._rounding = error
         return model
 
-    def _agrees_in_float32(self, model: Model) -> bool:
-        """Tells rounding from a fault. Large key biases can make 16 bits as noisy as a lost prefix."""
+    def _agrees_in_float32(self, model: Model, is_packed: bool) -> bool:
+        """Tells rounding from a fault. Large key biases can make 16 bits as noisy as a lost prefix.
+
+        Packed products may round their inputs all the same, so they keep their dtype's tolerance.
+        """
         if self._dtype != torch.float32:
-            is_native = isinstance(model, NativeModel)  # Its products may round their inputs all the same.
             with suppress(RuntimeError), InFloat32():  # Quantized layers may take nothing but 16 bits.
                 pool = make_pool(_shapes(model), _PROBE_SLOTS, torch.float32, self._device)
-                runner = EagerRunner(model, pool, NativeAttention if is_native else PortableAttention)
+                runner = EagerRunner(model, pool, NativeAttention if is_packed else PortableAttention)
                 error = self._probe.error(runner, self._probe.own_logits(self._source))
-                return error <= TOLERANCE[self._dtype if is_native else torch.float32]
+                return error <= TOLERANCE[self._dtype if is_packed else torch.float32]
         return False
 
     def _kernels(self, model: Model) -> dict[LayerKind, Kernel]:

@@ -11,6 +11,7 @@ from prefixflow.engine.models import packed
 from prefixflow.engine.runners import startup
 from tests.engine.models.test_stock import ARCHITECTURES
 from tests.engine.oracle import assert_matches_transformers, generated
+from tests.engine.targets import Target
 from tests.families import RECURRENT
 from tests.tiny import build_model
 
@@ -28,6 +29,15 @@ def test_a_packed_model_gives_transformers_logits_and_leaves_the_model_as_it_was
     assert_matches_transformers(engine, model, PROMPTS, tolerance=3e-4)
     assert list(model.modules()) == before[0]
     torch.testing.assert_close(dict(model.state_dict()), before[1], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_in_bfloat16_it_is_packed_too_and_as_near_as_transformers(family, caplog):
+    subject = Target("cpu", torch.bfloat16, "native").place(build_model(family, **FAMILIES[family]))
+    assert any(isinstance(module, packed._Linear) for module in packed.packed_twin(subject.model).modules())
+    engine = subject.engine(kv_memory=2**22)
+    assert "packed" not in caplog.text
+    assert_matches_transformers(engine, subject.reference, PROMPTS, tolerance=subject.tolerance)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "qwen3_moe", "lfm2"])
