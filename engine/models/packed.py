@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, silu
 from transformers import PreTrainedModel
 
+from prefixflow.engine.models.head import logit_layers
 from prefixflow.engine.native.layers import Affine, Ending, PackedLinear, RmsNorm, floats
 
 _GATED_LAYERS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
@@ -21,12 +22,11 @@ _SAME = 1e-5
 
 def packed_twin(model: PreTrainedModel) -> PreTrainedModel:
     """`model` stays as it is. The twin shares its other tensors, so weights that were packed are freed with it."""
-    head = model.get_output_embeddings()
-    output_layers = set() if head is None else set(head.modules())
+    heads = logit_layers(model)
 
     @cache
     def twin(module: nn.Module) -> Any:
-        if replacement := _replacement(module, module in output_layers):
+        if replacement := _replacement(module, module in heads):
             return replacement
         copied = copy.copy(module)
         copied._modules = {name: None if child is None else twin(child) for name, child in module._modules.items()}
@@ -114,7 +114,7 @@ class _Gated(nn.Module):
         self._width = layers[2].out_features
 
     def forward(self, rows: Tensor) -> Tensor:
-        return _through(self._products, rows, self._width).to(rows.dtype)
+        return _through(self._products, rows, self._width)
 
 
 def _through(products: list[PackedLinear], rows: Tensor, width: int) -> Tensor:

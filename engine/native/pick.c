@@ -265,7 +265,8 @@ static void pick_row(const Picking *all, int64_t index, float *values, float *ma
     float best;
     int64_t token = -1;
     if (is_plain || choice.is_scored) token = find_best(&plain, &best, NULL);
-    if (choice.is_scored) all->normalizers[index] = token < 0 ? NAN : log_sum_exp(&plain, best, plain.logits + all->stride);
+    if (choice.is_scored)
+        all->normalizers[index] = token < 0 ? NAN : log_sum_exp(&plain, best, plain.logits + all->stride);
     if (!is_plain) token = find_best(&row, &best, choice.temperature ? values : NULL);
     all->picks[index] = token >= 0 && choice.temperature ? sample(&choice, values, row.size, best, masses) : token;
 }

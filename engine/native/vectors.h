@@ -85,15 +85,17 @@ INLINE uint16_t narrowed(float value) {
 typedef enum { WHOLE, HALVED, PAIRED } Layout;
 
 #if defined(__AVX512BF16__)
-enum { CAN_PAIR = true };
+#define CAN_PAIR 1
+#else
+#define CAN_PAIR 0
+#endif
+
 INLINE floats add_product(floats sum, floats a, floats b, const Layout layout) {
+#if CAN_PAIR
     if (layout == PAIRED) return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#endif
     return sum + a * b;
 }
-#else
-enum { CAN_PAIR = false };
-INLINE floats add_product(floats sum, floats a, floats b, const Layout layout) { return sum + a * b; }
-#endif
 
 /* Up to ROWS rows of a matrix, anywhere in memory. */
 typedef struct {
