@@ -51,11 +51,10 @@ class Subject:
 
     def engine(self, kv_memory: int = 2**20, **options) -> Engine:
         """On the target's own path: a fallback would pass every comparison, and test nothing of that path."""
+        engine = Engine(self.model, kv_memory=kv_memory, attention=self.target.attention, **options)
         if self.target.device == "cpu":
-            engine = Engine(self.model, kv_memory=kv_memory, attention=self.target.attention, **options)
             assert engine.attention == self.target.attention
             return engine
-        engine = Engine(self.model, kv_memory=kv_memory, attention="triton", **options)
         assert engine.forward == ("graphs" if can_fuse(self.model) or can_split(self.model) else "stock")
         if not self.target.graphs:
             engine.step = _without_graphs(engine.step)

@@ -56,8 +56,9 @@ def test_in_16_bits_nothing_is_rounded_into_the_weights(tiny_model, tmp_path):
     loaded = load_model(tiny_model, None, torch.device("cpu"), torch.bfloat16, adapter)
     tuned = unmerged(tiny_model, adapter, dtype=torch.bfloat16)
     assert torch.equal(own_logprobs(loaded, PROMPTS[0]), own_logprobs(tuned, PROMPTS[0]))
-    engine = Engine(loaded, kv_memory=2**20)
-    assert engine.forward == "stock" and engine.attention != "transformers"
+    for attention in ("portable", "native"):
+        engine = Engine(loaded, kv_memory=2**20, attention=attention)
+        assert (engine.forward, engine.attention) == ("stock", attention)
 
 
 @pytest.mark.parametrize(

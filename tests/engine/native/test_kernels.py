@@ -109,7 +109,6 @@ def test_attention_equals_the_reference_on_random_trees(layer, dtype, tolerance)
         queries, kv = random_layer(step, filled, shape, dtype, "cpu", heads)
         scoring = Scoring(**{"scale": 0.3} | settings)
         actual = NativeAttention(step)(queries.float(), kv, scoring)
-        kv.keys, kv.values = kv.keys.float(), kv.values.float()
         expected = ReferenceAttention(step)(queries.float(), kv, scoring)
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
