@@ -110,10 +110,10 @@ def test_a_server_that_is_not_there_is_named(serve, questions, tmp_path, monkeyp
 def test_a_branch_stays_on_one_replica_and_a_dead_one_loses_no_row(serve, questions, tmp_path):
     (first, keys), (second, _) = serve(), serve()
     keys["server"]["url"] = [first.url, second.url]
-    job = questions(keys, documents=12, words=200)
+    job = questions(keys, documents=60, words=200)
     run = run_job(job, tmp_path / "both", cache="prefix")
-    assert (run.results["cached_tokens"] < 150).sum() == 12
-    assert min(first.counts["billed"], second.counts["billed"]) >= 18
+    assert (run.results["cached_tokens"] < 150).sum() == 60
+    assert min(first.counts["billed"], second.counts["billed"]) >= job.input.height / 4
 
     dies_at = second.counts["billed"] + 10
     second.on_call = lambda *_: second.die() if second.counts["billed"] >= dies_at else None
@@ -123,10 +123,11 @@ def test_a_branch_stays_on_one_replica_and_a_dead_one_loses_no_row(serve, questi
 
 
 def test_a_cache_too_small_for_the_job_still_computes_each_document_about_once(serve, questions, tmp_path):
+    """Finding the cache's size costs a few evicted documents, so the job is long enough for them to weigh little."""
     stand_in, keys = serve(most_blocks=60)
-    job = questions(keys, documents=40, each=4, words=200)
+    job = questions(keys, documents=160, each=4, words=200)
     plan, run = plan_job(job), run_job(job, tmp_path / "run")
-    assert stand_in.counts["evicted"] > 300
+    assert stand_in.counts["evicted"] > 1200
     assert run.summary["computed_tokens"] < 1.25 * plan.computed_tokens
     assert run_job(job, tmp_path / "off", cache="off").summary["computed_tokens"] > 2 * plan.computed_tokens
 
